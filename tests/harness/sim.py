@@ -1,0 +1,325 @@
+"""A simulated machine with NVIDIA GPUs, and its true record. See docs/simulator.md.
+
+    machine = Machine(tmp_path / "sim")
+    app = subprocess.Popen(["app"], env={**os.environ, **machine.env})
+    machine.used(machine.cuda_gpus[0], [app.pid])
+
+Wherever a GPU is asked for, give a `Gpu`, its NVML index or its UUID. Pids are those that the
+calling process sees, also for programs in a pid namespace. A read costs no process spawn.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import os
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack
+
+MIB = 1 << 20
+GIB = 1 << 30
+PAGE = 2 * MIB
+POOL_STEP = 32 * MIB
+BUILD = Path(__file__).resolve().parents[2] / "target" / "release"
+
+# "context" is contexts' own cost; "hidden" is modules, stacks and `Machine.add_hidden`.
+Kind = Literal["context", "linear", "array", "pool", "vmm", "graph", "hidden"]
+
+
+class SimError(Exception):
+    """The simulator refused a request."""
+
+
+class Options(TypedDict, total=False):
+    """What `Machine(...)` and `Machine.set(...)` take. The first value named is the default."""
+
+    driver_version: int  # 13020 is driver 595; 12090 is driver 575
+    nvml_memory: bool  # True; with False the memory query is unsupported
+    nvml_pids: Literal["host", "namespace", "empty", "unavailable"]
+    reentrant_init: bool  # False; with True, init calls dlsym and public functions from inside
+    kernel_ns: int  # 0: duration of a kernel whose name does not give one
+    module_cost: int  # 0: bytes that loading a module takes
+    lazy_cost: int  # 0: bytes that the first launch of each kernel takes
+
+
+@dataclass(frozen=True)
+class GpuSpec:
+    """A GPU to build a machine from. CUDA puts a higher `speed` first; ties go by bus."""
+
+    total: int = 16 * GIB
+    reserved: int = 256 * MIB
+    context_cost: int = 300 * MIB
+    speed: int = 1
+    name: str | None = None
+    uuid: str | None = None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A GPU as it was built. `usable` is `total - reserved`, which CUDA reports as its size."""
+
+    index: int
+    uuid: str
+    name: str
+    total: int
+    reserved: int
+    usable: int
+    context_cost: int
+    bus_id: str
+    minor: int
+    cuda_rank: int
+
+
+GpuRef = Gpu | int | str
+
+
+@dataclass(frozen=True)
+class Use:
+    """One process on one GPU. `used` is NVML's figure: the sum of `kinds`, without `managed`."""
+
+    used: int
+    managed: int
+    kinds: dict[Kind, int]
+    contexts: int
+    launches: int  # kernels, those inside launched graphs too
+    copies: int  # copies, memsets and prefetches
+    busy_ns: int
+
+
+@dataclass(frozen=True)
+class ContextCall:
+    """A successful call that made a context, as it reached the driver."""
+
+    function: str
+    gpu: int
+    device: int
+    flags: int
+    affinity: list[int]  # the SM counts given to cuCtxCreate_v3 or _v4
+
+
+@dataclass(frozen=True)
+class Process:
+    """A process that has called `cuInit`. `gpus` has one entry for each GPU, in NVML order."""
+
+    pid: int
+    inner_pid: int  # its own getpid()
+    uid: int
+    alive: bool
+    visible: list[int]  # NVML index of CUDA device 0, 1, ...
+    gpus: list[Use]
+    context_calls: list[ContextCall]  # the latest 16
+
+
+@dataclass(frozen=True)
+class Record:
+    """The machine at one moment. `used` and `peak` are in NVML order, without managed memory."""
+
+    used: list[int]
+    peak: list[int]
+    processes: list[Process]
+
+    def process(self, pid: int) -> Process:
+        """The process with this pid; `KeyError` if the record has none."""
+        return {process.pid: process for process in self.processes}[pid]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An injected fault. As a context manager it is cleared on the way out."""
+
+    machine: Machine
+    id: int
+
+    @property
+    def hits(self) -> int:
+        """How many calls it has failed, delayed or blocked."""
+        return int(self.machine._ask("hits", id=self.id))
+
+    def wait_hit(self, hits: int = 1, timeout: float = 30) -> None:
+        """Wait until that many calls have met the fault."""
+        deadline = time.monotonic() + timeout
+        while self.hits < hits:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{self.hits} of {hits} calls met the fault in {timeout} s")
+            time.sleep(0.002)
+
+    def clear(self) -> None:
+        """Remove the fault, and let the calls that it blocks go on."""
+        self.machine._ask("clear", id=self.id)
+
+    def __enter__(self) -> Fault:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+
+@functools.cache
+def _control(build: Path) -> ctypes.CDLL:
+    path = build / "libgpusim_control.so"
+    if not path.exists():
+        raise SimError(f"{path} is missing: run `cargo build --release --workspace`")
+    library = ctypes.CDLL(str(path))
+    library.gpusim_connect.argtypes = [ctypes.c_char_p, ctypes.c_char_p]
+    library.gpusim_connect.restype = ctypes.c_void_p
+    library.gpusim_ask.argtypes = [ctypes.c_void_p, ctypes.c_char_p]
+    library.gpusim_ask.restype = ctypes.c_char_p
+    library.gpusim_disconnect.argtypes = [ctypes.c_void_p]
+    library.gpusim_disconnect.restype = None
+    return library
+
+
+class Machine:
+    """Makes a machine in `dir`.
+
+    `gpus` is a list in NVML order, or a number of equal GPUs. The default is four of 24, 8, 80 and
+    16 GiB, which CUDA orders 2, 0, 3, 1.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        gpus: int | Sequence[GpuSpec] | None = None,
+        *,
+        build: Path = BUILD,
+        **options: Unpack[Options],
+    ) -> None:
+        self.dir = Path(dir).absolute()
+        self.lib = self.dir / "lib"
+        self.env = {"GPUSIM_DIR": str(self.dir), "LD_LIBRARY_PATH": str(self.lib)}
+        self._library = _control(build)
+        self._handle = self._library.gpusim_connect(bytes(self.dir), bytes(build))
+        weakref.finalize(self, self._library.gpusim_disconnect, self._handle)
+        if isinstance(gpus, int):
+            gpus = [GpuSpec()] * gpus
+        specs = None if gpus is None else [asdict(gpu) for gpu in gpus]
+        self.gpus = [Gpu(**gpu) for gpu in self._ask("init", gpus=specs)]
+        self.cuda_gpus = sorted(self.gpus, key=lambda gpu: gpu.cuda_rank)
+        self.set(**options)
+
+    def gpu(self, gpu: GpuRef) -> Gpu:
+        """The GPU with this NVML index or UUID."""
+        if isinstance(gpu, str):
+            return {known.uuid: known for known in self.gpus}[gpu]
+        return self.gpus[gpu] if isinstance(gpu, int) else gpu
+
+    def record(self, *, exited: bool = False) -> Record:
+        """Everything about the live processes; with `exited`, the dead too, who hold nothing."""
+        raw = self._ask("record", exited=exited)
+        for process in raw["processes"]:
+            process["gpus"] = [Use(**use) for use in process["gpus"]]
+            process["context_calls"] = [ContextCall(**call) for call in process["context_calls"]]
+        return Record(raw["used"], raw["peak"], [Process(**each) for each in raw["processes"]])
+
+    def used(self, gpu: GpuRef, pids: Iterable[int] | None = None, *, managed: bool = False) -> int:
+        """Bytes taken from a GPU, by everybody or by `pids`. `managed` adds managed memory."""
+        chosen = None if pids is None else list(pids)
+        return int(self._ask("used", gpu=self.gpu(gpu).index, pids=chosen, managed=managed))
+
+    def peak(self, gpu: GpuRef, *, managed: bool = False) -> int:
+        """The most that `used(gpu, managed=managed)` has been, even inside a call."""
+        return int(self._ask("peak", gpu=self.gpu(gpu).index, managed=managed))
+
+    def reset_peak(self) -> None:
+        """Lower every GPU's peak to its present use."""
+        self._ask("reset-peak")
+
+    def contexts(self, gpu: GpuRef | None = None, pids: Iterable[int] | None = None) -> int:
+        """Live contexts."""
+        return sum(use.contexts for use in self._uses(gpu, pids))
+
+    def launches(self, gpu: GpuRef | None = None, pids: Iterable[int] | None = None) -> int:
+        """Kernels launched, by exited processes too."""
+        return sum(use.launches for use in self._uses(gpu, pids))
+
+    def calls(self, pid: int | None = None) -> dict[str, int]:
+        """Calls that reached each export: all, or one process's CUDA calls from `cuInit` on."""
+        return dict(self._ask("calls", pid=pid))
+
+    def set(self, **options: Unpack[Options]) -> None:
+        """Change options; running programs see the change at their next call."""
+        self._ask("set", options=[f"{key}={str(value).lower()}" for key, value in options.items()])
+
+    def set_gpu(
+        self,
+        gpu: GpuRef,
+        *,
+        state: Literal["present", "lost", "removed"] | None = None,
+        deny_uid: int | None = None,
+        context_cost: int | None = None,
+    ) -> None:
+        """Change one GPU.
+
+        A lost GPU is still counted but fails every query; a removed one is no longer listed.
+        `deny_uid` may not open the GPU (-1 for nobody).
+        """
+        index = self.gpu(gpu).index
+        self._ask("set-gpu", gpu=index, state=state, deny_uid=deny_uid, context_cost=context_cost)
+
+    def add_hidden(self, pid: int, gpu: GpuRef, size: int) -> None:
+        """Make a process hold `size` more bytes (fewer, if negative) with no CUDA call."""
+        self._ask("add-hidden", pid=pid, gpu=self.gpu(gpu).index, size=size)
+
+    def fail(
+        self,
+        function: str,
+        code: int,
+        *,
+        nth: int | None = None,
+        fraction: float | None = None,
+        seed: int = 0,
+        pid: int | None = None,
+    ) -> Fault:
+        """Fail calls with `code` and no effect: all, the `nth` from now, or a seeded `fraction`.
+
+        `function` is a CUDA or NVML export; a name with no suffix (`cuMemAlloc`) covers all its
+        variants. `pid` confines the fault to one process.
+        """
+        return self._fault(function, code=code, nth=nth, fraction=fraction, seed=seed, pid=pid)
+
+    def delay(
+        self,
+        function: str,
+        seconds: float,
+        *,
+        nth: int | None = None,
+        after: bool = False,
+        pid: int | None = None,
+    ) -> Fault:
+        """Hold calls up for `seconds`: before they take effect, or `after`."""
+        return self._fault(function, delay=seconds, nth=nth, after=after, pid=pid)
+
+    def block(
+        self, function: str, *, nth: int | None = None, after: bool = False, pid: int | None = None
+    ) -> Fault:
+        """Hold calls up until the fault is cleared: before they take effect, or `after`."""
+        return self._fault(function, block=True, nth=nth, after=after, pid=pid)
+
+    def clear_faults(self) -> None:
+        """Remove every fault."""
+        self._ask("clear")
+
+    def _fault(self, function: str, **fields: object) -> Fault:
+        return Fault(self, int(self._ask("fault", function=function, **fields)))
+
+    def _uses(self, gpu: GpuRef | None, pids: Iterable[int] | None) -> list[Use]:
+        chosen = None if pids is None else frozenset(pids)
+        gpus = self.gpus if gpu is None else [self.gpu(gpu)]
+        return [
+            process.gpus[each.index]
+            for process in self.record(exited=True).processes
+            if chosen is None or process.pid in chosen
+            for each in gpus
+        ]
+
+    def _ask(self, op: str, **fields: object) -> Any:
+        request = json.dumps({"op": op, **fields}).encode()
+        reply = json.loads(self._library.gpusim_ask(self._handle, request))
+        if "Err" in reply:
+            raise SimError(reply["Err"])
+        return reply["Ok"]
