@@ -1,0 +1,147 @@
+//! Where sockets and segments live.
+//!
+//! ```text
+//! FOLDER/control.sock                   the daemon's socket
+//! FOLDER/user-UID/app-NAME/ID.segment   a running app's segment
+//! ```
+
+use crate::{name::AppName, settings::Variables, text};
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::{io, path::Path, path::PathBuf};
+
+/// The system daemon's folder. It is sticky and writable by all, like `/tmp`.
+pub const SYSTEM: &str = "/run/gpushare";
+const SOCKET: &str = "control.sock";
+
+/// This process's effective user.
+pub fn own_uid() -> u32 {
+    // SAFETY: `geteuid` has no preconditions.
+    unsafe { libc::geteuid() }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Folder {
+    path: PathBuf,
+}
+
+impl Folder {
+    pub fn at(path: impl AsRef<Path>) -> Self {
+        let path = path.as_ref();
+        Self {
+            path: std::path::absolute(path).unwrap_or_else(|_| path.into()),
+        }
+    }
+
+    /// `GPUSHARE_DIR`, else the system daemon's folder if it exists, else this user's own.
+    pub fn find(variables: &Variables) -> Self {
+        let given = variables.0.get("GPUSHARE_DIR");
+        match given.map(|path| {
+            path.to_str()
+                .map_or(&**path, |path| text::unwrap(path).as_ref())
+        }) {
+            Some(path) if !path.is_empty() => Self::at(path),
+            _ if Path::new(SYSTEM).is_dir() => Self::at(SYSTEM),
+            _ => Self::private(),
+        }
+    }
+
+    /// Not under `XDG_RUNTIME_DIR` or `TMPDIR`: they differ between a login, cron and `env -i`,
+    /// which would split one app in two, and the first is deleted at logout.
+    fn private() -> Self {
+        Self::at(format!("/tmp/gpushare-{}", own_uid()))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.path.join(SOCKET)
+    }
+
+    /// Calls `with` on a path to the socket that is short enough to bind or connect to.
+    pub fn with_socket<T>(&self, with: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+        const LONGEST: usize = 107;
+        let socket = self.socket();
+        if socket.as_os_str().len() <= LONGEST {
+            return with(&socket);
+        }
+        let folder = File::options()
+            .read(true)
+            .custom_flags(libc::O_PATH)
+            .open(&self.path)?;
+        with(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).as_ref())
+    }
+
+    /// Makes the folder, private to this user, if it is missing.
+    pub fn create(&self) -> io::Result<()> {
+        if let Some(parent) = self.path.parent() {
+            fs::create_dir_all(parent)?;
+        }
+        make_private(&self.path)?;
+        self.check()
+    }
+
+    /// Fails if somebody else got to this user's own folder first.
+    pub fn check(&self) -> io::Result<()> {
+        if *self == Self::private() {
+            check_owner(&self.path, own_uid())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The folder of one user's apps.
+    pub fn user(&self, uid: u32) -> PathBuf {
+        self.path.join(format!("user-{uid}"))
+    }
+
+    /// The folder that holds an app's segment while it runs.
+    pub fn app(&self, uid: u32, name: &AppName) -> PathBuf {
+        self.user(uid).join(format!("app-{name}"))
+    }
+
+    /// The users who have a folder here.
+    pub fn users(&self) -> Vec<u32> {
+        suffixes(&self.path, "user-")
+            .filter_map(|uid| uid.parse().ok())
+            .collect()
+    }
+
+    /// The apps of one user that have a folder here, running or not.
+    pub fn apps(&self, uid: u32) -> impl Iterator<Item = AppName> + use<> {
+        suffixes(&self.user(uid), "app-").filter_map(|name| name.parse().ok())
+    }
+}
+
+/// What follows `prefix` in the names of a folder's entries.
+pub(crate) fn suffixes(
+    folder: &Path,
+    prefix: &'static str,
+) -> impl Iterator<Item = String> + use<> {
+    let entries = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .map_while(Result::ok);
+    entries.filter_map(move |entry| Some(entry.file_name().to_str()?.strip_prefix(prefix)?.into()))
+}
+
+/// Makes a folder of mode 700, whatever the umask. One that exists is left as it is.
+pub(crate) fn make_private(path: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(path) {
+        Ok(()) => fs::set_permissions(path, Permissions::from_mode(0o700)),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+pub(crate) fn check_owner(path: &Path, uid: u32) -> io::Result<()> {
+    let found = fs::symlink_metadata(path)?;
+    if found.is_dir() && found.uid() == uid {
+        return Ok(());
+    }
+    let problem = format!("{} is not a folder of user {uid}", path.display());
+    Err(io::Error::new(io::ErrorKind::PermissionDenied, problem))
+}

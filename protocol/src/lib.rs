@@ -1,0 +1,27 @@
+//! What the shim and the coordinator agree on: the grammar of settings, the messages on the
+//! daemon's socket, and the segment that an app's processes share.
+
+pub mod client;
+pub mod folder;
+pub mod message;
+pub mod name;
+pub mod segment;
+pub mod settings;
+pub mod text;
+pub mod uuid;
+
+/// The unit in which the driver takes memory from a card.
+pub const PAGE: u64 = 2 << 20;
+/// The most GPUs on a node.
+pub const MAX_GPUS: usize = 32;
+/// The most apps that run at once under one daemon.
+pub const MAX_APPS: usize = 1024;
+/// The most processes of one app that use CUDA at once.
+pub const MAX_PROCESSES: usize = 1024;
+
+/// A random number for names and back-off. Not for secrets.
+pub fn random() -> u64 {
+    use std::hash::{BuildHasher, RandomState};
+    // A forked child inherits the hasher's keys, so the pid and the time go in too.
+    RandomState::new().hash_one((std::process::id(), std::time::Instant::now()))
+}

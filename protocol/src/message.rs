@@ -1,0 +1,62 @@
+//! What an app and the daemon say to each other.
+//!
+//! A connection carries one request and its replies, each one line of JSON. The daemon knows the
+//! caller's user from the socket, and finds the segment by that user and the app's name: the
+//! caller has joined it before asking. The command line sends further `op`s on the same socket.
+
+use crate::{name::AppName, settings::Request, uuid::Uuid};
+use serde::{Deserialize, Serialize};
+
+/// The version of the messages. Adding an optional field does not change it.
+pub const VERSION: u32 = 1;
+/// The longest line, in bytes.
+pub const MAX_MESSAGE: usize = 1 << 20;
+
+/// A request with its version: `{"version":1,"op":"start",…}`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Envelope<T> {
+    pub version: u32,
+    #[serde(flatten)]
+    pub body: T,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum AppRequest {
+    /// Sent by every process at `cuInit`. The first one admits the app.
+    Start(Start),
+    /// Sent before a process first uses a GPU to which the segment does not show it bound.
+    Enter { app: AppName, gpu: Uuid },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Start {
+    pub app: AppName,
+    /// This process's own settings. Those of the app's first process are in the segment.
+    pub request: Request,
+    /// The GPUs that the process can open, in `nvidia-smi`'s order where it has NVML.
+    pub reachable: Vec<Uuid>,
+    /// The GPUs that it sees, in its own order: `request.gpus` resolved (indexes differ inside
+    /// containers), or CUDA's devices if there is no `request.gpus`. `None` for `auto` and `any`.
+    pub devices: Option<Vec<Uuid>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "reply", rename_all = "snake_case")]
+pub enum AppReply {
+    /// The app is admitted, and its quotas and bindings are in its segment.
+    Started {
+        /// The GPUs that a process with `request.gpus` is to see, in order; `None` leaves it the
+        /// `devices` that it named.
+        view: Option<Vec<Uuid>>,
+        /// Lines for the user.
+        #[serde(default)]
+        notes: Vec<String>,
+    },
+    /// The request waits for room. Repeated every second until another reply follows.
+    Queued { position: u32, reason: String },
+    /// The app is bound to the GPU.
+    Entered,
+    /// One line with the cause and the fix. Also the answer to a request that cannot be read.
+    Refused { message: String },
+}

@@ -1,0 +1,205 @@
+//! The bytes of a segment. This is an ABI: fields are only ever added, in the spare words.
+
+use super::slots::Slot;
+use crate::{MAX_GPUS, MAX_PROCESSES, uuid::Uuid};
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"gpushare");
+/// The version of the layout.
+pub const VERSION: u32 = 1;
+
+/// The mapped part of the file. The app's description follows it.
+///
+/// Every field is atomic and every bit pattern is valid, since the app can write anything here.
+#[repr(C)]
+pub struct Layout {
+    pub(super) magic: AtomicU64,
+    pub(super) version: AtomicU32,
+    pub(super) reach: AtomicU32,
+    /// Twice the number of joins, plus one once the segment is retired.
+    pub(super) roster: AtomicU64,
+    _spare: [AtomicU64; 509],
+    /// Filled from the front, as GPUs are first mentioned.
+    pub gpus: [Gpu; MAX_GPUS],
+    pub(super) slots: [Slot; MAX_PROCESSES],
+}
+
+#[cfg(not(all(loom, test)))]
+const _: () = {
+    assert!(size_of::<Gpu>() == 128 && size_of::<Slot>() == 1024);
+    assert!(offset_of!(Layout, gpus) == 4096 && offset_of!(Layout, slots) == 8192);
+};
+
+/// The app's terms on one GPU.
+#[repr(C)]
+pub struct Gpu {
+    /// A digest of the UUID, by which the entry is taken in one step; 0 while it is vacant.
+    key: AtomicU64,
+    uuid: [AtomicU64; 2],
+    /// The quota plus one, so that a fresh segment's 0 reads as the largest limit.
+    quota: AtomicU64,
+    access: AtomicU32,
+    /// Its place, from 1, among the GPUs that the coordinator chose; else 0.
+    rank: AtomicU32,
+    /// The least that a context has been measured to cost here; 0 if none has.
+    pub context_cost: AtomicU64,
+    /// How many requests the quota has refused.
+    pub refusals: AtomicU64,
+    _spare: [AtomicU64; 9],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quota {
+    /// Nobody has asked for one. There is no limit, and the first process that asks sets it.
+    Unset,
+    Unlimited,
+    Bytes(u64),
+}
+
+impl Quota {
+    pub fn bytes(self) -> Option<u64> {
+        if let Self::Bytes(bytes) = self {
+            Some(bytes)
+        } else {
+            None
+        }
+    }
+
+    fn encode(self) -> u64 {
+        match self {
+            Self::Unset => 0,
+            Self::Unlimited => u64::MAX,
+            Self::Bytes(bytes) => bytes.min(u64::MAX - 2) + 1,
+        }
+    }
+}
+
+impl From<Option<u64>> for Quota {
+    fn from(bytes: Option<u64>) -> Self {
+        bytes.map_or(Self::Unlimited, Self::Bytes)
+    }
+}
+
+/// Whether the app may take contexts and memory on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Not bound yet. The shim asks the daemon, and binds itself if none answers.
+    Unbound = 0,
+    Bound = 1,
+    /// No new memory. For a context the shim asks the daemon, and refuses if none answers.
+    Closed = 2,
+}
+
+impl Gpu {
+    pub fn uuid(&self) -> Option<Uuid> {
+        let [high, low] = self
+            .uuid
+            .each_ref()
+            .map(|half| u128::from(half.load(Acquire)));
+        let uuid = Uuid(high << 64 | low);
+        // They differ while the entry is vacant or half written.
+        (self.key.load(Acquire) == key(uuid)).then_some(uuid)
+    }
+
+    /// The most that the app may claim: its quota, or more than any card holds.
+    #[inline]
+    pub fn limit(&self) -> u64 {
+        self.quota.load(Relaxed).wrapping_sub(1)
+    }
+
+    #[inline]
+    pub fn quota(&self) -> Quota {
+        match self.quota.load(Acquire) {
+            0 => Quota::Unset,
+            u64::MAX => Quota::Unlimited,
+            stored => Quota::Bytes(stored - 1),
+        }
+    }
+
+    pub fn set_quota(&self, quota: Quota) {
+        self.quota.store(quota.encode(), SeqCst);
+    }
+
+    /// Sets the quota unless somebody already has.
+    pub fn propose_quota(&self, quota: Quota) {
+        let _ = self
+            .quota
+            .compare_exchange(0, quota.encode(), SeqCst, Relaxed);
+    }
+
+    #[inline]
+    pub fn access(&self) -> Access {
+        match self.access.load(Acquire) {
+            0 => Access::Unbound,
+            1 => Access::Bound,
+            _ => Access::Closed,
+        }
+    }
+
+    pub fn set_access(&self, access: Access) {
+        self.access.store(access as u32, SeqCst);
+    }
+
+    /// Binds the app unless the daemon has closed the GPU to it.
+    pub fn bind_unless_closed(&self) {
+        let (from, to) = (Access::Unbound as u32, Access::Bound as u32);
+        let _ = self.access.compare_exchange(from, to, SeqCst, Relaxed);
+    }
+}
+
+fn key(uuid: Uuid) -> u64 {
+    let (high, low) = ((uuid.0 >> 64) as u64, uuid.0 as u64);
+    (high.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29) ^ low).max(1)
+}
+
+impl Layout {
+    /// A GPU's place in the table, if it has one.
+    pub fn find(&self, uuid: Uuid) -> Option<usize> {
+        self.gpus
+            .iter()
+            .position(|gpu| gpu.key.load(Acquire) == key(uuid))
+    }
+
+    /// A GPU's place in the table, made if need be. `None` if the table is full.
+    pub fn entry(&self, uuid: Uuid) -> Option<usize> {
+        let taken = |gpu: &Gpu| match gpu.key.compare_exchange(0, key(uuid), AcqRel, Acquire) {
+            Ok(_) => true,
+            Err(found) => found == key(uuid),
+        };
+        let index = self.gpus.iter().position(taken)?;
+        // Everybody writes the same bytes, so it does not matter if the first one died halfway.
+        self.gpus[index].uuid[0].store((uuid.0 >> 64) as u64, Release);
+        self.gpus[index].uuid[1].store(uuid.0 as u64, Release);
+        Some(index)
+    }
+
+    /// The GPUs that the coordinator chose for `auto` or `any`, in order. A process that starts
+    /// while the daemon is away reads them here.
+    pub fn placement(&self) -> Vec<Uuid> {
+        let ranked = |rank| {
+            self.gpus
+                .iter()
+                .find(|gpu| gpu.rank.load(Acquire) == rank)?
+                .uuid()
+        };
+        (1..=MAX_GPUS as u32).map_while(ranked).collect()
+    }
+
+    pub fn set_placement(&self, chosen: &[Uuid]) {
+        // The first goes last: until then a reader finds no placement, never half of one.
+        for (place, uuid) in chosen.iter().enumerate().rev() {
+            if let Some(index) = self.entry(*uuid) {
+                self.gpus[index].rank.store(place as u32 + 1, Release);
+            }
+        }
+        for gpu in self
+            .gpus
+            .iter()
+            .filter(|gpu| gpu.uuid().is_some_and(|u| !chosen.contains(&u)))
+        {
+            gpu.rank.store(0, Release);
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! How a segment comes and goes.
+//!
+//! It lives while any member holds its lock. A new one is built aside, and its folder is renamed
+//! into place, which succeeds only if no other segment is there. The file's name is never reused,
+//! so anybody may remove a retired one, however late, without harming its successor.
+
+use super::file::{Description, Segment, open};
+use super::locks::{self, MEMBERS};
+use crate::folder::{Folder, check_owner, make_private, own_uid, suffixes};
+use crate::name::AppName;
+use std::io::{self, ErrorKind};
+use std::sync::atomic::Ordering::SeqCst;
+use std::{fs, path::Path, time::Duration};
+
+const RETIRED: u64 = 1;
+/// Each retry means that another process made or retired a segment meanwhile.
+const TRIES: usize = 100;
+
+impl Segment {
+    /// Joins this user's running app `name`, or starts it with `description`. The caller is a
+    /// member until the segment is dropped or the process ends.
+    pub fn join(folder: &Folder, name: &AppName, description: &Description) -> io::Result<Self> {
+        let uid = own_uid();
+        folder.create()?;
+        make_private(&folder.user(uid))?;
+        for _ in 0..TRIES {
+            let joined = match Self::open(folder, uid, name)? {
+                Some(segment) => segment.enter()?.then_some(segment),
+                None => Self::create(folder, name, description)?,
+            };
+            if let Some(segment) = joined {
+                return Ok(segment);
+            }
+        }
+        Err(io::Error::other(format!(
+            "{} is in the way",
+            folder.app(uid, name).display()
+        )))
+    }
+
+    /// Opens a running app's segment without joining it. What an ended app left is removed.
+    pub fn open(folder: &Folder, uid: u32, name: &AppName) -> io::Result<Option<Self>> {
+        let home = folder.app(uid, name);
+        let found = (folder
+            .check()
+            .and_then(|()| check_owner(&folder.user(uid), uid)))
+        .and_then(|()| check_owner(&home, uid))
+        .and_then(|()| fs::read_dir(&home)?.next().transpose())
+        .and_then(|entry| entry.map(|e| Ok((open(&e.path())?, e.path()))).transpose());
+        let (file, path) = match found {
+            Ok(Some(found)) => found,
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            _ => {
+                let _ = fs::remove_dir(&home);
+                return Ok(None);
+            }
+        };
+        let abandoned = locks::is_free(&file, MEMBERS);
+        match Self::map(file, path.clone(), uid) {
+            Ok(segment) => Ok((!segment.retire_if_abandoned()).then_some(segment)),
+            Err(error) if abandoned && error.kind() == ErrorKind::InvalidData => {
+                remove(&path);
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// `None` if another process was quicker.
+    fn create(folder: &Folder, name: &AppName, about: &Description) -> io::Result<Option<Self>> {
+        let (uid, id) = (own_uid(), format!("{:016x}", crate::random()));
+        let (draft, home) = (
+            folder.user(uid).join(format!("new-{id}")),
+            folder.app(uid, name),
+        );
+        let file_name = format!("{id}.segment");
+        make_private(&draft)?;
+        let created = Self::write(&draft.join(&file_name), about).and_then(|file| {
+            locks::share(&file, MEMBERS)?;
+            let segment = Self::map(file, home.join(&file_name), uid)?;
+            fs::rename(&draft, &home).map(|()| segment)
+        });
+        created.map(Some).or_else(|error| {
+            remove(&draft.join(&file_name));
+            // `NotFound`: this process was stopped for so long that its draft was swept away.
+            use ErrorKind::{AlreadyExists, DirectoryNotEmpty, NotFound};
+            let lost = matches!(error.kind(), DirectoryNotEmpty | AlreadyExists | NotFound);
+            if lost { Ok(None) } else { Err(error) }
+        })
+    }
+
+    /// Becomes a member; `false` if the segment was retired first.
+    fn enter(&self) -> io::Result<bool> {
+        if let Some(backing) = &self.backing {
+            locks::share(&backing.file, MEMBERS)?;
+        }
+        Ok(self.layout().roster.fetch_add(2, SeqCst) & RETIRED == 0)
+    }
+
+    /// Retires and removes the segment if nobody else is a member, and says whether it is retired.
+    /// A joiner locks and then changes the roster, so either its lock is seen or the swap fails.
+    pub fn retire_if_abandoned(&self) -> bool {
+        let Some(backing) = &self.backing else {
+            return false;
+        };
+        let roster = &self.layout().roster;
+        let seen = roster.load(SeqCst);
+        if backing.with_file(|file| locks::is_free(file, MEMBERS)) == Some(true) {
+            let _ = roster.compare_exchange(seen, seen | RETIRED, SeqCst, SeqCst);
+        }
+        let retired = self.is_retired();
+        if retired {
+            remove(&backing.path);
+        }
+        retired
+    }
+
+    /// Gives up membership. The last one out removes the segment.
+    pub fn leave(&self) {
+        if let Some(backing) = &self.backing {
+            backing.with_file(|file| locks::release(file, MEMBERS));
+            self.retire_if_abandoned();
+        }
+    }
+
+    /// Passes membership on to the program that this process is about to become, and to its
+    /// children, as an inherited descriptor. The app then lives while any of them does, whether
+    /// or not they have touched CUDA, and whether or not the daemon is there.
+    pub fn bequeath(&self) -> io::Result<()> {
+        let Some(fd) = self.descriptor() else {
+            return Ok(());
+        };
+        // SAFETY: `F_DUPFD` takes an integer. The copy is meant to stay open.
+        let copied = |lowest: i32| unsafe { libc::fcntl(fd, libc::F_DUPFD, lowest) } >= 0;
+        // Out of the way of the numbers that scripts choose, if the limit allows.
+        if copied(700) || copied(10) {
+            Ok(())
+        } else {
+            Err(io::Error::last_os_error())
+        }
+    }
+
+    /// Removes what a user's killed apps have left.
+    pub fn sweep(folder: &Folder, uid: u32) {
+        for name in folder.apps(uid) {
+            let _ = Self::open(folder, uid, &name);
+        }
+        for id in suffixes(&folder.user(uid), "new-") {
+            let draft = folder.user(uid).join(format!("new-{id}"));
+            let age = draft
+                .metadata()
+                .ok()
+                .and_then(|found| found.modified().ok()?.elapsed().ok());
+            if age > Some(Duration::from_secs(60)) && check_owner(&draft, uid).is_ok() {
+                remove(&draft.join(format!("{id}.segment")));
+            }
+        }
+    }
+}
+
+/// Removes a segment, and its folder unless a successor has moved in.
+fn remove(path: &Path) {
+    let _ = fs::remove_file(path);
+    let _ = path.parent().map(fs::remove_dir);
+}

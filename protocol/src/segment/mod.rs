@@ -1,0 +1,16 @@
+//! An app's segment: the file that its processes and the daemon map.
+//!
+//! The daemon writes quotas and bindings, and each process writes its own slot. No step waits for
+//! a lock, so a process that is stopped or killed anywhere holds up nobody.
+
+mod file;
+mod layout;
+mod lifecycle;
+mod locks;
+mod slots;
+#[cfg(test)]
+mod tests;
+
+pub use file::{Description, Segment};
+pub use layout::{Access, Gpu, Layout, Quota, VERSION};
+pub use slots::{Figures, Slot, Slots};

@@ -1,0 +1,165 @@
+//! The slot protocol: how processes share a quota without a lock.
+//!
+//! To allocate, a process raises its own `claimed`, sums everybody's, and backs out if the sum
+//! passes the quota. A fence stands between the raise and the sum, so of two racers at least one
+//! sees the other.
+
+#[cfg(all(loom, test))]
+use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+#[cfg(not(all(loom, test)))]
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+/// The low bit of a slot's state. The other bits count the slot's owners.
+const LIVE: u64 = 1;
+
+/// What one process has on one GPU.
+#[repr(C)]
+#[derive(Default)]
+pub struct Figures {
+    /// What it holds, and what it is asking for just now. Quotas are checked against this.
+    claimed: AtomicU64,
+    /// What it holds. People are shown this.
+    held: AtomicU64,
+    _spare: AtomicU64,
+}
+
+impl Figures {
+    #[inline]
+    pub fn claimed(&self) -> u64 {
+        self.claimed.load(Acquire)
+    }
+
+    #[inline]
+    pub fn held(&self) -> u64 {
+        self.held.load(Acquire)
+    }
+
+    /// Raises the claim without asking, for memory that the driver has already handed out.
+    #[inline]
+    pub fn force(&self, bytes: u64) {
+        self.claimed.fetch_add(bytes, Relaxed);
+    }
+
+    /// Lowers the claim, once the memory is back with the driver.
+    #[inline]
+    pub fn release(&self, bytes: u64) {
+        self.claimed.fetch_sub(bytes, Release);
+    }
+
+    #[inline]
+    pub fn set_held(&self, bytes: u64) {
+        self.held.store(bytes, Release);
+    }
+}
+
+/// One process's part of a segment. Only its owner writes it, but for the `LIVE` bit.
+#[repr(C)]
+#[derive(Default)]
+pub struct Slot {
+    state: AtomicU64,
+    /// The inode of the pid namespace in which `pid` means something; 0 if unknown.
+    pub pid_namespace: AtomicU64,
+    pub pid: AtomicU32,
+    /// The pid under which NVML lists the process; 0 until it has found out.
+    pub nvml_pid: AtomicU32,
+    _spare: [AtomicU64; 29],
+    /// In the order of the segment's GPU table.
+    pub gpus: [Figures; crate::MAX_GPUS],
+}
+
+impl Slot {
+    #[inline]
+    pub fn is_live(&self) -> bool {
+        self.state.load(Acquire) & LIVE != 0
+    }
+
+    /// Stops counting this slot if `owner_is_gone`. The state is read before asking, so a new
+    /// owner who arrives in between is left alone.
+    pub(super) fn reap(&self, owner_is_gone: impl FnOnce() -> bool) {
+        let state = self.state.load(Acquire);
+        if state & LIVE != 0 && owner_is_gone() {
+            let _ = self
+                .state
+                .compare_exchange(state, state & !LIVE, Release, Relaxed);
+        }
+    }
+}
+
+/// A segment's slots.
+#[derive(Clone, Copy)]
+pub struct Slots<'a> {
+    /// One more than the highest slot ever taken.
+    pub(super) reach: &'a AtomicU32,
+    pub(super) all: &'a [Slot],
+}
+
+impl<'a> Slots<'a> {
+    /// The slots that have ever had an owner.
+    #[inline]
+    pub fn used(self) -> &'a [Slot] {
+        &self.all[..self.all.len().min(self.reach.load(Acquire) as usize)]
+    }
+
+    /// The slots whose owners are not known to be dead.
+    #[inline]
+    pub fn live(self) -> impl Iterator<Item = &'a Slot> {
+        self.used().iter().filter(|slot| slot.is_live())
+    }
+
+    /// Makes a slot the caller's, who holds its lock.
+    pub(super) fn occupy(self, index: usize, pid: u32, pid_namespace: u64) -> &'a Slot {
+        let slot = &self.all[index];
+        for figures in &slot.gpus {
+            figures.claimed.store(0, Relaxed);
+            figures.held.store(0, Relaxed);
+        }
+        slot.pid.store(pid, Relaxed);
+        slot.pid_namespace.store(pid_namespace, Relaxed);
+        slot.nvml_pid.store(0, Relaxed);
+        // One step, so that it cannot cross a reaper's.
+        let _ = slot
+            .state
+            .fetch_update(Release, Relaxed, |old| Some((old | LIVE).wrapping_add(2)));
+        self.reach.fetch_max(index as u32 + 1, Release);
+        slot
+    }
+
+    /// What the app holds on the GPU at `gpu` in the segment's table.
+    #[inline]
+    pub fn held(self, gpu: usize) -> u64 {
+        self.live()
+            .fold(0, |sum, slot| sum.saturating_add(slot.gpus[gpu].held()))
+    }
+
+    /// What it holds and is asking for. After lowering a quota, this bounds what it can come to.
+    pub fn claimed(self, gpu: usize) -> u64 {
+        fence(SeqCst);
+        self.live()
+            .fold(0, |sum, slot| sum.saturating_add(slot.gpus[gpu].claimed()))
+    }
+
+    /// Claims `bytes` for `own` if the app then stays within `limit`.
+    #[inline]
+    pub fn claim(self, own: &Slot, gpu: usize, bytes: u64, limit: impl FnOnce() -> u64) -> bool {
+        let mut sum = own.gpus[gpu]
+            .claimed
+            .fetch_add(bytes, Acquire)
+            .saturating_add(bytes);
+        fence(SeqCst);
+        for slot in self.used() {
+            if !std::ptr::eq(slot, own) && slot.is_live() {
+                sum = sum.saturating_add(slot.gpus[gpu].claimed());
+            }
+        }
+        let granted = sum <= limit();
+        if !granted {
+            own.gpus[gpu].release(bytes);
+        }
+        granted
+    }
+}
+
+#[cfg(all(loom, test))]
+#[path = "slots_loom.rs"]
+mod loom_tests;

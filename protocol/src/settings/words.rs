@@ -1,0 +1,74 @@
+//! Settings whose value is one of a few words.
+
+use crate::text::unwrap;
+use std::{fmt, str::FromStr};
+
+macro_rules! words {
+    ($(#[$doc:meta])* $type:ident { $($variant:ident = $word:literal),+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub enum $type {
+            $($variant),+
+        }
+
+        impl FromStr for $type {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                match unwrap(text).to_ascii_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(format!("write one of: {}", [$($word),+].join(", "))),
+                }
+            }
+        }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self {
+                    $(Self::$variant => $word),+
+                })
+            }
+        }
+    };
+}
+
+words! {
+    /// Who goes first on a contended GPU.
+    Priority { Low = "low", Normal = "normal", High = "high" }
+}
+words! {
+    /// Whether freed memory is recycled without waiting for the device.
+    Reuse { Off = "off", Safe = "safe", Eager = "eager" }
+}
+words! {
+    /// How much goes to stderr.
+    LogLevel { Error = "error", Warn = "warn", Info = "info", Debug = "debug" }
+}
+words! {
+    /// What `GPUSHARE_DISABLE` can switch off.
+    Feature { Quota = "quota", Remap = "remap", Nvml = "nvml", Turns = "turns", All = "all" }
+}
+
+/// The features that are switched off.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Disabled(Vec<Feature>);
+
+impl Disabled {
+    pub fn has(&self, feature: Feature) -> bool {
+        self.0.contains(&feature) || self.0.contains(&Feature::All)
+    }
+}
+
+impl FromStr for Disabled {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        unwrap(text)
+            .split(',')
+            .map(str::parse)
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+}
+
+crate::text::serde_as_text!(Priority, Reuse);
