@@ -1,0 +1,30 @@
+"""Fixtures of the end-to-end tests."""
+
+import contextlib
+import itertools
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Node  # noqa: E402
+
+
+@pytest.fixture
+def make_node(tmp_path):
+    """Makes nodes with chosen GPUs and simulator options: `make_node(2, nvml_memory=False)`."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as stack:
+
+        def make(gpus=None, **options):
+            node = Node(tmp_path / f"node-{next(numbers)}", gpus, **options)
+            stack.callback(node.close)
+            return node
+
+        yield make
+
+
+@pytest.fixture
+def node(make_node):
+    """A node with GPUs of 24, 8, 80 and 16 GiB, which CUDA orders 2, 0, 3, 1."""
+    return make_node()

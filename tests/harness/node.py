@@ -1,0 +1,150 @@
+"""A simulated machine with its own gpushare folders, and every process that a test starts on it."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from .paths import GPUSHARE, SHIM, built
+from .process import TIMEOUT, Process, has_ended, wait_until
+from .puppet import PROGRAM, Channel, Puppet
+from .sim import GpuSpec, Machine, Options
+from .tools import compile_app, need_pid_namespace
+
+# Changes to the node's environment; `None` removes a variable.
+Env = Mapping[str, str | None]
+Word = str | Path
+
+
+class Node:
+    """`gpus` and `options` are those of `Machine`. Programs inherit nothing but `PATH`."""
+
+    def __init__(
+        self, root: Path, gpus: int | Sequence[GpuSpec] | None = None, **options: Unpack[Options]
+    ) -> None:
+        self.root = root
+        self.dir = root / "run"
+        self.state_dir = root / "state"
+        self.socket = self.dir / "control.sock"
+        self.home = root / "home"
+        self.home.mkdir(parents=True)
+        self.machine = Machine(root / "sim", gpus, **options)
+        self.env = {
+            "PATH": os.environ.get("PATH", os.defpath),
+            "HOME": str(self.home),
+            "LC_ALL": "C.UTF-8",
+            "GPUSHARE_DIR": str(self.dir),
+            "GPUSHARE_STATE_DIR": str(self.state_dir),
+            **self.machine.env,
+        }
+        self._processes: list[Process] = []
+        self._channels: list[Channel] = []
+
+    def environment(self, env: Env | None = None) -> dict[str, str]:
+        """The node's whole environment, with some changes."""
+        merged = {**self.env, **(env or {})}
+        return {name: value for name, value in merged.items() if value is not None}
+
+    def preloaded(self, env: Env | None = None, **settings: str) -> Env:
+        """The `env=` that preloads the shim. `memory="1G"` stands for `GPUSHARE_MEMORY=1G`."""
+        named = {f"GPUSHARE_{name.upper()}": value for name, value in settings.items()}
+        return {"LD_PRELOAD": built(SHIM), **named, **(env or {})}
+
+    def start(self, *command: Word, env: Env | None = None) -> Process:
+        """Starts a program, which ends with the test at the latest."""
+        stem = self.root / f"process-{len(self._processes)}"
+        self._processes.append(
+            Process([str(word) for word in command], self.environment(env), stem)
+        )
+        return self._processes[-1]
+
+    def run(
+        self, *command: Word, env: Env | None = None, check: bool = True, timeout: float = TIMEOUT
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs a program to its end. With `check`, it must exit with 0."""
+        process = self.start(*command, env=env)
+        code = process.finish(timeout)
+        assert not (check and code), f"{command} exited with {code}:\n{process.out}{process.err}"
+        return subprocess.CompletedProcess(process.args, code, process.out, process.err)
+
+    def compile(self, source: str, *flags: Word, cxx: bool = False) -> Path:
+        """Builds tests/apps/SOURCE, linked to CUDA and NVML as far as it uses them."""
+        drivers = [self.machine.lib / "libcuda.so.1", self.machine.lib / "libnvidia-ml.so.1"]
+        return compile_app(source, *flags, "-Wl,--as-needed", *drivers, cxx=cxx)
+
+    # The gpushare command
+
+    def gpushare(
+        self, *arguments: Word, env: Env | None = None, check: bool = True, timeout: float = TIMEOUT
+    ) -> subprocess.CompletedProcess[str]:
+        return self.run(built(GPUSHARE), *arguments, env=env, check=check, timeout=timeout)
+
+    def status(self) -> Any:
+        """`gpushare status --json`, parsed."""
+        return json.loads(self.gpushare("status", "--json").stdout)
+
+    def daemon(self, *arguments: Word, env: Env | None = None) -> Process:
+        """Starts a daemon in the foreground, and waits until it listens."""
+        daemon = self.start(built(GPUSHARE), "daemon", *arguments, env=env)
+        wait_until(lambda: daemon.poll() is not None or self.daemon_pid() == daemon.pid, "a daemon")
+        assert daemon.poll() is None, f"the daemon exited with {daemon.returncode}:\n{daemon.err}"
+        return daemon
+
+    def daemon_pid(self) -> int | None:
+        """The process that listens on this node's socket."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            # The socket's full path may be too long for an address.
+            folder = os.open(self.dir, os.O_PATH)
+            stack.callback(os.close, folder)
+            client = stack.enter_context(socket.socket(socket.AF_UNIX))
+            client.settimeout(1)
+            client.connect(f"/proc/self/fd/{folder}/{self.socket.name}")
+            peer = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            return int(struct.unpack("3i", peer)[0])
+        return None
+
+    # Puppets
+
+    def bare(self, env: Env | None = None, *, wrapper: Sequence[Word] = ()) -> Puppet:
+        """A puppet without the shim. `wrapper` goes before it on the command line."""
+        channel = Channel(self.root)
+        self._channels.append(channel)
+        process = self.start(*wrapper, *PROGRAM, channel.path, env=env)
+        return Puppet(process, channel, self._channels)
+
+    def puppet(self, env: Env | None = None, **settings: str) -> Puppet:
+        """A puppet with the shim preloaded: `node.puppet(memory="1G", app="train")`."""
+        return self.bare(self.preloaded(env, **settings))
+
+    def contained(self, env: Env | None = None, **settings: str) -> Puppet:
+        """Like `puppet`, but as pid 1 of a pid namespace. `pid` is still the test's view of it."""
+        puppet = self.bare(self.preloaded(env, **settings), wrapper=need_pid_namespace())
+        outer = puppet.process.pid
+        puppet.pid = int(Path(f"/proc/{outer}/task/{outer}/children").read_text())
+        return puppet
+
+    def launch(self, *flags: Word, env: Env | None = None) -> Puppet:
+        """A puppet started by `gpushare run FLAGS --`."""
+        return self.bare(env, wrapper=[built(GPUSHARE), "run", *flags, "--"])
+
+    def close(self) -> None:
+        """Ends every process, also a daemon that `gpushare run` left behind."""
+        for process in self._processes:
+            process.end()
+        for channel in self._channels:
+            channel.close()
+        daemon = self.daemon_pid()
+        if daemon and daemon != os.getpid():
+            try:
+                self.gpushare("daemon", "stop", timeout=10)
+                wait_until(lambda: has_ended(daemon), "the daemon to stop", timeout=10)
+            finally:
+                if not has_ended(daemon):
+                    os.kill(daemon, signal.SIGKILL)
+                self._processes[-1].end()
