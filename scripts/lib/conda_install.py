@@ -20,5 +20,5 @@ async def install(prefix: Path, cache: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
-    # rattler's worker threads can crash an interpreter that shuts down under them.
+    # Do not shut the interpreter down under rattler's worker threads.
     os._exit(0)

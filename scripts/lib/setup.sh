@@ -102,6 +102,7 @@ rust_is_usable() {
 }
 
 # ensure_rust [CARGO_SUBCOMMAND...]: puts a new enough cargo, with those subcommands, on the PATH.
+# shellcheck disable=SC2120 # scripts/test names some.
 ensure_rust() {
     local oldest
     oldest=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$ROOT/Cargo.toml")
@@ -144,4 +145,18 @@ fetch_nvidia() {
 build_release() {
     step "Building"
     (cd "$ROOT" && cargo build --locked --release --workspace)
+}
+
+# build_and_run MODULE ARG...: runs a Python package of tests/ on fresh binaries.
+build_and_run() {
+    ensure_python
+    case " $* " in
+    *" --no-build "* | *" --help "* | *" -h "*) ;;
+    *)
+        ensure_rust
+        build_release
+        echo >&2
+        ;;
+    esac
+    PYTHONPATH=$ROOT/tests exec "$PYTHON" -m "$@"
 }

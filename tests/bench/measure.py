@@ -1,0 +1,148 @@
+"""Takes the measurements of scripts/bench, on the do-nothing driver."""
+
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+SOURCES = Path(__file__).parent
+QUOTA = 900 << 30
+RUN_LIMIT_S = 300
+STARTS = 1000
+
+
+class MeasurementError(Exception):
+    """A program that was being measured failed."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The arguments of calls.c."""
+
+    call: str
+    size: int = 0
+    live: int = 0
+
+
+@dataclass(frozen=True)
+class Library:
+    """A library to preload, with its settings; `path` is None for the bare driver."""
+
+    name: str
+    path: Path | None
+    settings: dict[str, str]
+    must_show_quota: bool = False
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The cost of one round of a workload."""
+
+    instructions: float
+    nanoseconds: float
+
+    def __sub__(self, other: "Cost") -> "Cost":
+        return Cost(self.instructions - other.instructions, self.nanoseconds - other.nanoseconds)
+
+
+class Bench:
+    """The do-nothing driver and its caller, built in a scratch folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.bare = Library("bare", None, {})
+        shared = ["-shared", "-fPIC", "-Wl,-Bsymbolic"]
+        self._compile("null_cuda.c", "libcuda.so.1", *shared, "-Wl,-soname,libcuda.so.1")
+        (folder / "libcuda.so").symlink_to("libcuda.so.1")
+        driver = [f"-L{folder}", "-lcuda"]
+        soname = "-Wl,-soname,libnvidia-ml.so.1"
+        self._compile("null_nvml.c", "libnvidia-ml.so.1", *shared, soname, *driver)
+        self._compile("calls.c", "calls", *driver)
+
+    def gpushare(self, path: Path) -> Library:
+        """The shim with a quota, for a named app: the quota then lives in a shared segment."""
+        settings = {
+            "GPUSHARE_MEMORY": str(QUOTA),
+            "GPUSHARE_APP": "bench",
+            "GPUSHARE_DIR": str(self.folder / "run"),
+            "GPUSHARE_STATE_DIR": str(self.folder / "state"),
+        }
+        return Library("gpushare", path, settings, must_show_quota=True)
+
+    def peer(self, name: str, path: Path) -> Library:
+        """Another library, given the same quota in HAMi's variables if it reads those."""
+        settings = {
+            "CUDA_DEVICE_MEMORY_LIMIT": str(QUOTA),
+            "CUDA_DEVICE_MEMORY_SHARED_CACHE": str(self.folder / f"{path.name}.cache"),
+            "ACTIVE_OOM_KILLER": "false",
+        }
+        return Library(name, path, settings)
+
+    def cost(self, library: Library, workload: Workload, profile: Path | None = None) -> Cost:
+        """Times the workload, then counts its instructions, into `profile` if that is given."""
+        calls = [str(self.folder / "calls"), workload.call, str(workload.size), str(workload.live)]
+        card, timing = self._run([*calls, "time"], library).split()
+        if library.must_show_quota and int(card) != QUOTA:
+            raise MeasurementError(f"{library.name} showed a card of {card} bytes, not the quota")
+
+        # A library that walks a list of 100,000 gets fewer rounds, or callgrind would take hours.
+        rounds = 20_000 if float(timing) < 10_000 else 200
+        profile = profile or self.folder / "callgrind.out"
+        callgrind = ["valgrind", "--quiet", "--tool=callgrind", f"--callgrind-out-file={profile}"]
+        callgrind += ["--instr-atstart=no", "--toggle-collect=measured", "--dump-instr=yes"]
+        self._run([*callgrind, *calls, str(rounds)], library)
+        total = re.search(r"^totals: ([1-9]\d*)", profile.read_text(), re.MULTILINE)
+        if total is None:
+            raise MeasurementError(f"callgrind counted nothing in {profile}")
+        return Cost(int(total[1]) / rounds, float(timing))
+
+    def stripped_bytes(self, path: Path) -> int:
+        stripped = self.folder / "stripped.so"
+        self._run(["strip", "-o", str(stripped), str(path)], self.bare)
+        return stripped.stat().st_size
+
+    def added_start_up_ms(self, library: Library) -> float:
+        """The median of the differences between runs of `true` with and without the library."""
+        program = shutil.which("true") or "/bin/true"
+
+        def milliseconds(environment: dict[str, str]) -> float:
+            start = time.perf_counter()
+            _, status = os.waitpid(os.posix_spawn(program, [program], environment), 0)
+            if status != 0:
+                raise MeasurementError(f"{program} failed under {library.name}")
+            return (time.perf_counter() - start) * 1e3
+
+        bare, preloaded = self._environment(self.bare), self._environment(library)
+        return statistics.median(
+            milliseconds(preloaded) - milliseconds(bare) for _ in range(STARTS)
+        )
+
+    def _compile(self, source: str, output: str, *flags: str) -> None:
+        command = ["cc", "-O2", "-g", "-Wall", str(SOURCES / source), *flags]
+        self._run([*command, "-o", str(self.folder / output)], self.bare)
+
+    def _environment(self, library: Library) -> dict[str, str]:
+        preload = {"LD_PRELOAD": str(library.path)} if library.path else {}
+        base = {"PATH": os.environ["PATH"], "LD_LIBRARY_PATH": str(self.folder)}
+        return base | preload | library.settings
+
+    def _run(self, command: list[str], library: Library) -> str:
+        try:
+            done = subprocess.run(
+                command,
+                env=self._environment(library),
+                capture_output=True,
+                text=True,
+                timeout=RUN_LIMIT_S,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise MeasurementError(f"{library.name}: {error}") from None
+        if done.returncode != 0:
+            raise MeasurementError(
+                f"{library.name}: {' '.join(command)} exited {done.returncode}\n{done.stderr}"
+            )
+        return done.stdout
