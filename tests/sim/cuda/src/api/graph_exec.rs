@@ -1,0 +1,100 @@
+//! Instantiating and launching graphs, and their memory.
+
+use crate::entry::Call;
+use crate::error::*;
+use crate::graph::{Exec, Op};
+use crate::ptr::Ptr;
+use crate::table::Handle;
+
+const UPLOAD: u64 = 2;
+
+#[repr(C)]
+struct InstantiateParams {
+    flags: u64,
+    stream: Handle,
+    failed_node: Handle,
+    result: u32,
+}
+
+fn instantiate(d: &mut Call, graph: Handle, flags: u64) -> Result<Handle> {
+    d.current()?;
+    valid(flags < 16 && !d.graphs.find(graph)?.is_child)?;
+    let ops = d.flatten(graph)?;
+    // A graph that allocates or frees can have one instance at a time.
+    let second = ops.iter().any(Op::is_memory) && d.execs.values().any(|exec| exec.graph == graph);
+    require(!second, NOT_SUPPORTED)?;
+    Ok(d.execs.add(Exec {
+        graph,
+        ops: ops.into(),
+        flags,
+        idle_at: 0,
+    }))
+}
+
+fn uncaptured(d: &mut Call, given: Handle) -> Result<Handle> {
+    let stream = d.stream(given)?;
+    d.refuse_if_captured(stream).map(|()| stream)
+}
+
+fn upload(d: &mut Call, exec: Handle, given: Handle) -> Result {
+    uncaptured(d, given)?;
+    d.upload(exec).map(drop)
+}
+
+fn instantiate_and_upload(
+    d: &mut Call,
+    graph: Handle,
+    params: &InstantiateParams,
+) -> Result<Handle> {
+    let exec = instantiate(d, graph, params.flags)?;
+    if params.flags & UPLOAD != 0 {
+        upload(d, exec, params.stream).inspect_err(|_| drop(d.execs.recycle(exec)))?;
+    }
+    Ok(exec)
+}
+
+api! {
+    fn cuGraphInstantiate / cuGraphInstantiate_v2(out: Ptr<Handle>, graph: Handle) |d| {
+        out.fill(|| instantiate(d, graph, 0))
+    };
+    fn cuGraphInstantiateWithFlags(out: Ptr<Handle>, graph: Handle, flags: u64) |d| {
+        valid(flags & UPLOAD == 0)?;
+        out.fill(|| instantiate(d, graph, flags))
+    };
+    fn cuGraphInstantiateWithParams / cuGraphInstantiateWithParams_ptsz(
+        out: Ptr<Handle>, graph: Handle, params: Ptr<InstantiateParams>,
+    ) |d| {
+        let given = params.get()?;
+        let outcome = out.fill(|| instantiate_and_upload(d, graph, &given));
+        params.put(InstantiateParams { failed_node: 0, result: outcome.is_err().into(), ..given })?;
+        outcome
+    };
+    fn cuGraphExecDestroy(exec: Handle) |d| d.execs.recycle(exec).map(drop);
+    fn cuGraphExecGetFlags(exec: Handle, out: Ptr<u64>) |d| out.put(d.execs.find(exec)?.flags & !UPLOAD);
+    fn cuGraphUpload / cuGraphUpload_ptsz(exec: Handle, stream: Handle) |d| upload(d, exec, stream);
+    fn cuGraphLaunch / cuGraphLaunch_ptsz(exec: Handle, given: Handle) |d| {
+        uncaptured(d, given).and_then(|stream| d.launch_graph(exec, stream))
+    };
+
+    fn cuDeviceGraphMemTrim(device: i32) |d| {
+        let device = d.device(device)?;
+        d.unsafe_during_capture()?;
+        d.devices[device].graph_memory.trim()
+    };
+    // Memory counts as used for as long as it is mapped to a graph, which is until a trim.
+    fn cuDeviceGetGraphMemAttribute(device: i32, which: u32, out: Ptr<u64>) |d| {
+        let memory = &d.devices[d.device(device)?].graph_memory;
+        match which {
+            0 | 2 => out.put(memory.reserved),
+            1 | 3 => out.put(memory.reserved_high),
+            _ => Err(INVALID_VALUE),
+        }
+    };
+    fn cuDeviceSetGraphMemAttribute(device: i32, which: u32, value: Ptr<u64>) |d| {
+        let device = d.device(device)?;
+        valid([1, 3].contains(&which) && value.get()? == 0)?;
+        let memory = &mut d.devices[device].graph_memory;
+        memory.reserved_high = memory.reserved;
+        Ok(())
+    };
+}

@@ -1,0 +1,201 @@
+//! Contexts: what they cost, and what goes with them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpusim::{Kind, MIB};
+
+use crate::block::Charge;
+use crate::driver::Driver;
+use crate::entry::Call;
+use crate::error::*;
+use crate::heap::Heap;
+use crate::table::{Handle, new_handle};
+
+pub const DEFAULT_STACK: u64 = 1024;
+
+pub struct Context {
+    pub device: usize,
+    /// The context that owns its memory: itself, or a green context's primary one.
+    pub owner: Handle,
+    pub flags: u32,
+    pub api_version: u32,
+    pub multiprocessors: u32,
+    /// One more than the calls of `cuCtxAttach` that no `cuCtxDetach` has matched.
+    pub usage: u32,
+    pub limits: [u64; 7],
+    pub stacks: Charge,
+    pub heaps: [Heap; 3],
+    pub peers: BTreeSet<Handle>,
+    /// The legacy stream under 0, and each thread's own.
+    pub default_streams: BTreeMap<Handle, Handle>,
+    /// When all its work ends, that of its blocking streams, and that of its legacy stream.
+    pub idle_at: u64,
+    pub blocking_idle_at: u64,
+    pub legacy_idle_at: u64,
+    /// A kernel's fault, and when it strikes.
+    pub ruined: Option<(u64, Error)>,
+    cost: Option<Charge>,
+}
+
+impl Driver {
+    /// Makes a context under `handle`. It costs memory unless another is its `owner`.
+    pub fn open_context(
+        &mut self,
+        handle: Handle,
+        owner: Handle,
+        device: usize,
+        flags: u32,
+    ) -> Result<&mut Context> {
+        require(self.is_present(device), DEVICE_UNAVAILABLE)?;
+        let gpu = self.index(device);
+        let mut cost = None;
+        if handle == owner {
+            cost = Some(self.charge(
+                device,
+                Kind::Context,
+                self.process.machine.context_cost(gpu),
+            )?);
+            self.process.context_opened(gpu);
+        }
+        let context = Context {
+            device,
+            owner,
+            flags,
+            api_version: 3020,
+            multiprocessors: crate::driver::MULTIPROCESSORS,
+            usage: 1,
+            limits: [DEFAULT_STACK, MIB, 8 * MIB, 2, 2048, 64, 0],
+            stacks: Charge::empty(self.process, gpu, Kind::Hidden),
+            heaps: Default::default(),
+            peers: BTreeSet::new(),
+            default_streams: BTreeMap::new(),
+            idle_at: 0,
+            blocking_idle_at: 0,
+            legacy_idle_at: 0,
+            ruined: None,
+            cost,
+        };
+        Ok(self.contexts.entry(handle).or_insert(context))
+    }
+
+    /// Checks that a context can be used.
+    pub fn context(&mut self, handle: Handle) -> Result<&mut Context> {
+        let context = self.contexts.get(&handle).ok_or(CONTEXT_IS_DESTROYED)?;
+        let owner = self
+            .contexts
+            .get(&context.owner)
+            .ok_or(CONTEXT_IS_DESTROYED)?;
+        require(self.is_present(context.device), UNKNOWN)?;
+        match owner.ruined {
+            Some((time, error)) if time <= crate::stream::now() => Err(error),
+            _ => self.contexts.edit(handle),
+        }
+    }
+
+    /// The calling thread's context, checked.
+    pub fn current(&mut self) -> Result<Handle> {
+        let handle = *self.thread().contexts.last().ok_or(INVALID_CONTEXT)?;
+        self.context(handle).map(|_| handle)
+    }
+
+    pub fn current_context(&mut self) -> Result<&mut Context> {
+        let handle = self.current()?;
+        self.contexts.edit(handle)
+    }
+
+    /// A context given as an argument, where null means the current one.
+    pub fn given_context(&mut self, handle: Handle) -> Result<Handle> {
+        if handle == 0 {
+            return self.current();
+        }
+        self.check_handle(handle)?;
+        self.context(handle).map(|_| handle)
+    }
+
+    /// An inactive primary context may still be made current.
+    pub fn check_handle(&self, handle: Handle) -> Result {
+        require(
+            self.contexts.contains_key(&handle) || self.is_primary(handle),
+            INVALID_CONTEXT,
+        )
+    }
+
+    pub fn is_primary(&self, handle: Handle) -> bool {
+        self.devices.iter().any(|device| device.primary == handle)
+    }
+}
+
+impl Call {
+    pub fn create_context(&mut self, ordinal: i32, flags: u32, affinity: &[u32]) -> Result<Handle> {
+        let device = self.device(ordinal)?;
+        check_flags(flags)?;
+        let handle = new_handle();
+        self.open_context(handle, handle, device, flags)?;
+        self.thread().contexts.push(handle);
+        self.note(device, flags, affinity);
+        Ok(handle)
+    }
+
+    fn note(&self, device: usize, flags: u32, affinity: &[u32]) {
+        self.process
+            .note_context_call(self.export, self.index(device), device, flags, affinity);
+    }
+
+    pub fn retain_primary(&mut self, device: usize) -> Result<Handle> {
+        let (handle, flags) = (
+            self.devices[device].primary,
+            self.devices[device].primary_flags,
+        );
+        if !self.contexts.contains_key(&handle) {
+            self.open_context(handle, handle, device, flags)?;
+            self.note(device, flags, &[]);
+        }
+        self.devices[device].retains += 1;
+        Ok(handle)
+    }
+
+    pub fn release_primary(&mut self, device: usize) -> Result {
+        let primary = self.devices[device].primary;
+        if self.devices[device].retains == 1 {
+            self.drain(primary);
+        }
+        let retains = &mut self.devices[device].retains;
+        *retains = retains.checked_sub(1).ok_or(INVALID_CONTEXT)?;
+        if *retains == 0 {
+            self.close_context(primary);
+        }
+        Ok(())
+    }
+
+    /// Waits for the work that a context has now.
+    pub fn drain(&mut self, handle: Handle) {
+        self.wait_until(
+            self.contexts
+                .get(&handle)
+                .map_or(0, |context| context.idle_at),
+        );
+    }
+
+    /// Frees what a context owns. Pools, `cuMemCreate` and graph memory belong to no context.
+    pub fn close_context(&mut self, handle: Handle) {
+        self.free_all_of(handle);
+        self.arrays.retain(|_, array| array.context != handle);
+        self.mipmaps.retain(|_, mipmap| mipmap.context != handle);
+        self.streams.retain(|_, stream| stream.context != handle);
+        self.events.retain(|_, event| event.context != handle);
+        self.captures.retain(|_, capture| capture.context != handle);
+        self.unload_modules(|_, module| module.context == handle);
+        if let Ok(Context {
+            device,
+            cost: Some(_),
+            ..
+        }) = self.contexts.take(handle)
+        {
+            self.process.context_closed(self.index(device));
+        }
+    }
+}
+
+pub fn check_flags(flags: u32) -> Result {
+    valid(flags <= 0xff && (flags & 7).count_ones() <= 1)
+}

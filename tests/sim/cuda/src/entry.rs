@@ -1,0 +1,129 @@
+//! The way into the driver: initialisation, `fork`, faults and the process's one lock.
+
+use std::cell::Cell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use gpusim::{Export, Machine, Process};
+
+use crate::driver::Driver;
+use crate::error::*;
+use crate::stream::now;
+use crate::table::{Handle, new_handle};
+use crate::visible;
+
+/// The outcome of the first `cuInit`.
+static STARTED: OnceLock<Result<(Process, Mutex<Driver>)>> = OnceLock::new();
+/// Set in a child forked once `cuInit` had begun. It must touch no lock that it inherited.
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+fn started() -> Option<&'static (Process, Mutex<Driver>)> {
+    if FORKED.load(Ordering::Relaxed) {
+        None
+    } else {
+        STARTED.get()?.as_ref().ok()
+    }
+}
+
+pub fn init(machine: &'static Machine) -> Result {
+    extern "C" fn forked() {
+        FORKED.store(true, Ordering::Relaxed);
+    }
+    require(!FORKED.load(Ordering::Relaxed), NOT_INITIALIZED)?;
+    let first = STARTED.get().is_none();
+    if first {
+        // SAFETY: the handler only stores to an atomic, and the library is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(forked)) };
+    }
+    let outcome = STARTED.get_or_init(|| {
+        let gpus = visible::devices(machine)?;
+        let process = Process::join(machine, &gpus).ok_or(OPERATING_SYSTEM)?;
+        Ok((process, Mutex::new(Driver::new(process, &gpus))))
+    });
+    if first {
+        gpusim::reenter(machine, c"cuInit");
+    }
+    outcome.as_ref().map(drop).map_err(|error| *error)
+}
+
+/// Runs a function that needs no `cuInit`.
+pub fn call_early(
+    export: &Export,
+    body: &mut dyn FnMut(Option<&'static Machine>) -> Result,
+) -> u32 {
+    let machine = Machine::current();
+    let process = || started().map(|(process, _)| process);
+    machine
+        .and_then(|machine| machine.enter(export, process()))
+        .unwrap_or_else(|| {
+            let code = body(machine).map_or_else(|error| error.0, |()| 0);
+            machine
+                .and_then(|machine| machine.leave(export, process()))
+                .unwrap_or(code)
+        })
+}
+
+pub fn call(export: &'static Export, body: &mut dyn FnMut(&mut Call) -> Result) -> u32 {
+    call_early(export, &mut |_| {
+        let (_, driver) = started().ok_or(NOT_INITIALIZED)?;
+        let mut call = Call {
+            export,
+            driver,
+            guard: None,
+        };
+        call.lock();
+        body(&mut call)
+    })
+}
+
+/// The driver, locked for one call.
+pub struct Call {
+    pub export: &'static Export,
+    driver: &'static Mutex<Driver>,
+    guard: Option<MutexGuard<'static, Driver>>,
+}
+
+impl Call {
+    fn lock(&mut self) {
+        // No destructor, so that calls from `atexit` handlers work.
+        thread_local!(static THREAD: Cell<Handle> = const { Cell::new(0) });
+        if THREAD.get() == 0 {
+            THREAD.set(new_handle());
+        }
+        let driver = self
+            .guard
+            .insert(self.driver.lock().unwrap_or_else(PoisonError::into_inner));
+        let name = self.export.name();
+        driver.caller = THREAD.get();
+        driver.per_thread = name.ends_with("_ptsz") || name.ends_with("_ptds");
+    }
+
+    /// Lets other threads into the driver while `action` runs.
+    pub fn unlocked(&mut self, action: impl FnOnce()) {
+        self.guard = None;
+        action();
+        self.lock();
+    }
+
+    pub fn wait_until(&mut self, time: u64) {
+        if let Some(ns) = time.checked_sub(now()) {
+            self.unlocked(|| std::thread::sleep(Duration::from_nanos(ns)));
+        }
+    }
+}
+
+impl Deref for Call {
+    type Target = Driver;
+
+    fn deref(&self) -> &Driver {
+        self.guard.as_ref().expect("locked outside `unlocked`")
+    }
+}
+
+impl DerefMut for Call {
+    fn deref_mut(&mut self) -> &mut Driver {
+        self.guard.as_mut().expect("locked outside `unlocked`")
+    }
+}

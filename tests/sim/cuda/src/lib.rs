@@ -1,0 +1,71 @@
+//! A simulated `libcuda.so.1`. `api/` has the exports; the other modules have the model.
+
+#![allow(non_snake_case)]
+
+/// Declares exports. Names joined by `/` share a body, which runs with the driver locked.
+macro_rules! api {
+    ($(fn $($name:ident)/+ ($($args:tt)*) |$driver:pat_param| $body:expr;)*) => {
+        $(api!(@each call [$($name)+] ($($args)*) |$driver| $body);)*
+    };
+    (early $(fn $name:ident ($($args:tt)*) |$machine:pat_param| $body:expr;)*) => {
+        $(api!(@one call_early $name ($($args)*) |$machine| $body);)*
+    };
+    (@each $call:ident [$($name:ident)+] $args:tt |$given:pat_param| $body:expr) => {
+        $(api!(@one $call $name $args |$given| $body);)+
+    };
+    (@one $call:ident $name:ident ($($arg:ident: $type:ty),* $(,)?) |$given:pat_param| $body:expr) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($arg: $type),*) -> u32 {
+            static EXPORT: gpusim::Export = gpusim::Export::new(stringify!($name));
+            $crate::entry::$call(&EXPORT, &mut |$given| $body)
+        }
+    };
+}
+
+macro_rules! unsupported {
+    ($name:ident) => {
+        api!(fn $name() |_| Err(error::NOT_SUPPORTED););
+    };
+}
+
+mod api {
+    mod array;
+    mod capture;
+    mod context;
+    mod copy;
+    mod copy_shaped;
+    mod device;
+    mod graph;
+    mod graph_exec;
+    mod green;
+    mod ipc;
+    mod launch;
+    mod linear;
+    mod lookup;
+    mod memset;
+    mod module;
+    mod pointer;
+    mod pool;
+    mod stream;
+    mod vmm;
+}
+mod array;
+mod block;
+mod capture;
+mod context;
+mod driver;
+mod entry;
+mod error;
+mod graph;
+mod heap;
+mod module;
+mod pool;
+mod ptr;
+mod ranges;
+mod space;
+mod stream;
+mod table;
+mod transfer;
+mod visible;
+
+include!(concat!(env!("OUT_DIR"), "/unsupported.rs"));

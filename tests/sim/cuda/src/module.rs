@@ -1,0 +1,258 @@
+//! Modules, libraries and what their kernels do. No code runs: a kernel's name says what it does.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString};
+
+use gpusim::{Kind, Setting};
+
+use crate::block::{CHUNK, Charge};
+use crate::driver::Driver;
+use crate::error::*;
+use crate::table::Handle;
+
+/// What an image costs in each context: when loaded, and at each kernel's first launch.
+#[derive(Clone, Copy)]
+pub struct Image {
+    load: u64,
+    lazy: u64,
+}
+
+pub struct Module {
+    pub context: Handle,
+    /// The library that it is this context's copy of, or 0.
+    pub library: Handle,
+    image: Image,
+    functions: BTreeMap<CString, Handle>,
+    _cost: Charge,
+}
+
+pub struct Library {
+    pub image: Image,
+    pub kernels: BTreeMap<CString, Handle>,
+}
+
+/// A library's kernel, in no context yet.
+pub struct Kernel {
+    pub library: Handle,
+    pub name: CString,
+}
+
+pub struct Function {
+    pub module: Handle,
+    pub name: CString,
+    pub behaviour: Behaviour,
+    pub code: Option<Charge>,
+    /// As `cuParamSet*` left them.
+    pub parameters: [u8; PARAMETER_BYTES],
+}
+
+#[derive(Clone, Copy)]
+pub enum Behaviour {
+    Spin,
+    SpinFor(u64),
+    Fill,
+    Add,
+    Trap,
+    Nothing,
+}
+
+/// No kernel here reads more.
+pub const PARAMETER_BYTES: usize = 24;
+
+#[derive(Clone)]
+pub struct Launch {
+    pub behaviour: Behaviour,
+    pub parameters: [u8; PARAMETER_BYTES],
+}
+
+impl Behaviour {
+    fn of(name: &str) -> Self {
+        let duration = |(unit, ns): (&str, u64)| {
+            name.strip_prefix("spin_")?
+                .strip_suffix(unit)?
+                .parse::<u64>()
+                .ok()?
+                .checked_mul(ns)
+        };
+        let units = [
+            ("ns", 1),
+            ("us", 1_000),
+            ("ms", 1_000_000),
+            ("s", 1_000_000_000),
+        ];
+        match name {
+            "spin" => Self::Spin,
+            "fill" => Self::Fill,
+            "add" => Self::Add,
+            "trap" => Self::Trap,
+            _ => units
+                .into_iter()
+                .find_map(duration)
+                .map_or(Self::Nothing, Self::SpinFor),
+        }
+    }
+
+    /// The offset and size of each parameter.
+    pub fn layout(self) -> &'static [(usize, usize)] {
+        match self {
+            Self::Spin => &[(0, 8)],
+            Self::Fill | Self::Add => &[(0, 8), (8, 4), (16, 8)],
+            _ => &[],
+        }
+    }
+}
+
+pub fn check_name(name: &CStr) -> Result {
+    require(
+        !name.is_empty() && !name.to_bytes().starts_with(b"missing"),
+        NOT_FOUND,
+    )
+}
+
+impl Driver {
+    pub fn image(&self, bytes: &[u8]) -> Result<Image> {
+        require(!bytes.is_empty(), INVALID_IMAGE)?;
+        let machine = self.process.machine;
+        let mut image = Image {
+            load: machine.setting(Setting::ModuleCost),
+            lazy: machine.setting(Setting::LazyCost),
+        };
+        let costs = String::from_utf8_lossy(bytes.strip_prefix(b"gpusim").unwrap_or_default());
+        for word in costs.split_whitespace() {
+            match word
+                .split_once('=')
+                .map(|(key, value)| (key, value.parse()))
+            {
+                Some(("load", Ok(size))) => image.load = size,
+                Some(("lazy", Ok(size))) => image.lazy = size,
+                _ => return Err(INVALID_IMAGE),
+            }
+        }
+        Ok(image)
+    }
+
+    pub fn load_module(
+        &mut self,
+        context: Handle,
+        image: Image,
+        library: Handle,
+    ) -> Result<Handle> {
+        let context = self.context(context)?;
+        let (owner, device) = (context.owner, context.device);
+        let cost = self.charge(device, Kind::Hidden, image.load)?;
+        Ok(self.modules.add(Module {
+            context: owner,
+            library,
+            image,
+            functions: BTreeMap::new(),
+            _cost: cost,
+        }))
+    }
+
+    /// A library is loaded into a context when it is first needed there.
+    pub fn library_module(&mut self, library: Handle, context: Handle) -> Result<Handle> {
+        let (image, owner) = (
+            self.libraries.find(library)?.image,
+            self.context(context)?.owner,
+        );
+        match self
+            .modules
+            .iter()
+            .find(|(_, it)| it.library == library && it.context == owner)
+        {
+            Some((module, _)) => Ok(*module),
+            None => self.load_module(owner, image, library),
+        }
+    }
+
+    pub fn unload_modules(&mut self, test: impl Fn(Handle, &Module) -> bool) {
+        self.modules.retain(|handle, module| !test(*handle, module));
+        self.functions
+            .retain(|_, function| self.modules.contains_key(&function.module));
+    }
+
+    pub fn function(&mut self, module: Handle, name: &CStr) -> Result<Handle> {
+        let functions = &mut self.modules.edit(module)?.functions;
+        check_name(name)?;
+        let function = Function {
+            module,
+            name: name.into(),
+            behaviour: Behaviour::of(&name.to_string_lossy()),
+            code: None,
+            parameters: [0; PARAMETER_BYTES],
+        };
+        Ok(*functions
+            .entry(name.into())
+            .or_insert_with(|| self.functions.add(function)))
+    }
+
+    /// The function that a function or kernel handle stands for in a context.
+    pub fn function_in(&mut self, given: Handle, context: Handle) -> Result<Handle> {
+        if let Some(Kernel { library, name }) = self.kernels.get(&given) {
+            let name = name.clone();
+            let module = self.library_module(*library, context)?;
+            return self.function(module, &name);
+        }
+        let home = self
+            .modules
+            .find(self.functions.find(given)?.module)?
+            .context;
+        require(home == self.contexts.find(context)?.owner, INVALID_HANDLE)?;
+        Ok(given)
+    }
+
+    /// Loads a function's code, if this is its first use.
+    pub fn load_function(&mut self, handle: Handle) -> Result<&Function> {
+        let function = self.functions.find(handle)?;
+        if function.code.is_none() {
+            let module = self.modules.find(function.module)?;
+            let code = self.charge(
+                self.contexts.find(module.context)?.device,
+                Kind::Hidden,
+                module.image.lazy,
+            )?;
+            self.functions.edit(handle)?.code = Some(code);
+        }
+        self.functions.find(handle)
+    }
+
+    /// Returns how long the kernel takes. A fault in it shows only after `start`.
+    pub fn run_kernel(&mut self, context: Handle, launch: &Launch, start: u64) -> Result<u64> {
+        let [first, value, count] =
+            [0, 1, 2].map(|index| u64::from_ne_bytes(launch.parameters.as_chunks().0[index]));
+        let outcome = match launch.behaviour {
+            Behaviour::Spin => return Ok(first),
+            Behaviour::SpinFor(ns) => return Ok(ns),
+            Behaviour::Fill => self.map_words(first, count, |_| value as u32),
+            Behaviour::Add => self.map_words(first, count, |word| word.wrapping_add(value as u32)),
+            Behaviour::Trap => Err(LAUNCH_FAILED),
+            Behaviour::Nothing => Ok(()),
+        };
+        if let Err(error) = outcome {
+            let owner = self.contexts.find(context)?.owner;
+            self.contexts
+                .edit(owner)?
+                .ruined
+                .get_or_insert((start, error));
+        }
+        Ok(self.process.machine.setting(Setting::KernelNs))
+    }
+
+    fn map_words(&self, address: u64, count: u64, change: impl Fn(u32) -> u32) -> Result {
+        let length = count.saturating_mul(4);
+        let span = self
+            .span(address, length, true)
+            .ok()
+            .filter(|_| address % 4 == 0)
+            .ok_or(ILLEGAL_ADDRESS)?;
+        let mut buffer = vec![0; CHUNK.min(length) as usize];
+        for (at, size) in span.steps(0, length) {
+            span.read(at, &mut buffer[..size])?;
+            for word in buffer[..size].as_chunks_mut().0 {
+                *word = change(u32::from_ne_bytes(*word)).to_ne_bytes();
+            }
+            span.write(at, &buffer[..size])?;
+        }
+        Ok(())
+    }
+}

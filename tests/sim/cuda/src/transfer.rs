@@ -1,0 +1,213 @@
+//! Copies and memsets.
+
+use std::rc::Rc;
+
+use crate::block::{Block, CHUNK, parts, repeat};
+use crate::driver::Driver;
+use crate::error::*;
+use crate::space::{DEVICE_ADDRESSES, Origin};
+
+#[derive(Clone)]
+pub enum Memory {
+    /// Memory that the driver knows.
+    Device(u64),
+    Host(u64),
+    /// Either, told apart by the address.
+    Unified(u64),
+    Array(Rc<Block>),
+}
+
+/// One side of a copy. Pitches and the offset are in bytes.
+#[derive(Clone)]
+pub struct Region {
+    pub memory: Memory,
+    pub offset: u64,
+    pub row_pitch: u64,
+    pub slice_pitch: u64,
+}
+
+impl From<Memory> for Region {
+    fn from(memory: Memory) -> Self {
+        Self {
+            memory,
+            offset: 0,
+            row_pitch: 0,
+            slice_pitch: 0,
+        }
+    }
+}
+
+/// Bytes, rows and slices.
+pub type Extent = [u64; 3];
+
+#[derive(Clone)]
+pub struct Transfer {
+    pub to: Region,
+    pub from: Region,
+    pub extent: Extent,
+}
+
+#[derive(Clone)]
+pub struct Fill {
+    pub to: Region,
+    pub pattern: [u8; 4],
+    pub extent: Extent,
+}
+
+impl Region {
+    fn row(&self, row: u64, slice: u64) -> u64 {
+        row * self.row_pitch + slice * self.slice_pitch
+    }
+
+    /// The distance from its first byte to the end of its last row.
+    fn length(&self, [width, rows, slices]: Extent) -> Option<u64> {
+        let fits =
+            (rows == 1 || self.row_pitch >= width) && (slices == 1 || self.slice_pitch >= width);
+        let start = (rows - 1)
+            .checked_mul(self.row_pitch)?
+            .checked_add((slices - 1).checked_mul(self.slice_pitch)?)?;
+        start.checked_add(width).filter(|_| fits)
+    }
+}
+
+/// Contiguous addresses: pieces of blocks, each as the block, an offset and a length.
+pub struct Span(Vec<(Rc<Block>, u64, u64)>);
+
+impl Span {
+    fn each(
+        &self,
+        mut at: u64,
+        length: usize,
+        mut action: impl FnMut(&Block, u64, std::ops::Range<usize>) -> Result,
+    ) -> Result {
+        let mut done = 0;
+        for (block, offset, size) in &self.0 {
+            if at < *size && done < length {
+                let count = (length - done).min((size - at) as usize);
+                action(block, offset + at, done..done + count)?;
+                done += count;
+            }
+            at = at.saturating_sub(*size);
+        }
+        Ok(())
+    }
+
+    pub fn read(&self, at: u64, out: &mut [u8]) -> Result {
+        self.each(at, out.len(), |block, offset, part| {
+            block.read(offset, &mut out[part])
+        })
+    }
+
+    pub fn write(&self, at: u64, bytes: &[u8]) -> Result {
+        self.each(at, bytes.len(), |block, offset, part| {
+            block.write(offset, &bytes[part])
+        })
+    }
+
+    /// Steps over `length` bytes from `at`, in the pieces in which blocks store them.
+    pub fn steps(&self, at: u64, length: u64) -> impl Iterator<Item = (u64, usize)> {
+        parts(self.0[0].1 + at, length as usize).map(|(.., part)| (part.start as u64, part.len()))
+    }
+}
+
+impl Driver {
+    /// The memory at an address. Only mappings can follow each other in one span.
+    pub fn span(&self, mut address: u64, mut length: u64, writing: bool) -> Result<Span> {
+        let mut pieces = Vec::new();
+        loop {
+            let (start, allocation) = self.space.find(address)?;
+            let count = length.min(start + allocation.size - address);
+            match &allocation.origin {
+                Origin::Mapping(_, access) => {
+                    valid(access.values().any(|it| *it > u32::from(writing)))?
+                }
+                _ => valid(pieces.is_empty() && count == length)?,
+            }
+            pieces.push((
+                allocation.block.clone(),
+                allocation.offset + address - start,
+                count,
+            ));
+            (address, length) = (address + count, length - count);
+            if length == 0 {
+                return Ok(Span(pieces));
+            }
+        }
+    }
+
+    fn region(&self, region: &Region, extent: Extent, writing: bool) -> Result<Span> {
+        let length = region.length(extent).ok_or(INVALID_VALUE)?;
+        let end = region.offset.checked_add(length).ok_or(INVALID_VALUE)?;
+        let known =
+            |address| DEVICE_ADDRESSES.contains(&address) || self.space.find(address).is_ok();
+        match region.memory {
+            Memory::Array(ref block) => {
+                valid(end <= block.size)?;
+                Ok(Span(vec![(block.clone(), region.offset, length)]))
+            }
+            Memory::Device(address) => {
+                self.span(address.wrapping_add(region.offset), length, writing)
+            }
+            Memory::Unified(address) if known(address) => {
+                self.span(address.wrapping_add(region.offset), length, writing)
+            }
+            Memory::Host(address) | Memory::Unified(address) => {
+                valid(address != 0 && !DEVICE_ADDRESSES.contains(&address) && end < 1 << 47)?;
+                Ok(Span(vec![(
+                    Block::borrowed(address, end),
+                    region.offset,
+                    length,
+                )]))
+            }
+        }
+    }
+
+    /// Returns the bytes moved.
+    pub fn transfer(&self, Transfer { to, from, extent }: &Transfer) -> Result<u64> {
+        if extent.contains(&0) {
+            return Ok(0);
+        }
+        let (target, source) = (
+            self.region(to, *extent, true)?,
+            self.region(from, *extent, false)?,
+        );
+        let mut buffer = vec![0; CHUNK.min(extent[0]) as usize];
+        for (row, slice) in rows(*extent) {
+            for (done, count) in target.steps(to.row(row, slice), extent[0]) {
+                source.read(from.row(row, slice) + done, &mut buffer[..count])?;
+                target.write(to.row(row, slice) + done, &buffer[..count])?;
+            }
+        }
+        Ok(extent.iter().product())
+    }
+
+    /// Returns the bytes set.
+    pub fn fill(
+        &self,
+        Fill {
+            to,
+            pattern,
+            extent,
+        }: &Fill,
+    ) -> Result<u64> {
+        if extent.contains(&0) {
+            return Ok(0);
+        }
+        let target = self.region(to, *extent, true)?;
+        let mut buffer = vec![0; CHUNK.min(extent[0]) as usize + 4];
+        repeat(*pattern, 0, &mut buffer);
+        for (row, slice) in rows(*extent) {
+            for (done, count) in target.steps(to.row(row, slice), extent[0]) {
+                target.write(
+                    to.row(row, slice) + done,
+                    &buffer[done as usize % 4..][..count],
+                )?;
+            }
+        }
+        Ok(extent.iter().product())
+    }
+}
+
+fn rows([_, rows, slices]: Extent) -> impl Iterator<Item = (u64, u64)> {
+    (0..slices).flat_map(move |slice| (0..rows).map(move |row| (row, slice)))
+}

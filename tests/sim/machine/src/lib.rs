@@ -1,0 +1,31 @@
+//! The simulated machine: what the simulated CUDA and NVML libraries of all processes share.
+//!
+//! The state is one memory-mapped file of atomics. A process writes only its own slot and totals
+//! are summed, so one that is killed or stopped at any instruction blocks and corrupts nothing.
+
+pub mod control;
+mod exports;
+mod faults;
+mod locks;
+mod machine;
+mod options;
+mod process;
+mod record;
+mod reenter;
+mod roster;
+mod setup;
+mod shared;
+mod state;
+mod tally;
+
+pub use exports::{Export, base_name};
+pub use machine::{Gpu, Machine};
+pub use options::{NvmlPids, Setting};
+pub use process::Process;
+pub use record::Listed;
+pub use reenter::reenter;
+pub use shared::{Label, Shared};
+pub use state::{GpuState, Kind};
+
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;

@@ -1,0 +1,85 @@
+//! Options of the whole machine, which may change while programs run.
+
+use crate::Machine;
+
+#[derive(Clone, Copy)]
+pub enum Setting {
+    /// The CUDA version that the driver supports, such as 13020.
+    DriverVersion,
+    NvmlMemory,
+    NvmlPids,
+    ReentrantInit,
+    KernelNs,
+    ModuleCost,
+    LazyCost,
+}
+
+/// What NVML's process lists say.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NvmlPids {
+    Host,
+    /// The caller's own pids, leaving out processes that have none.
+    Namespace,
+    Empty,
+    /// Host pids, with no figure for memory.
+    Unavailable,
+}
+
+const NUMBER: &[&str] = &[];
+const SWITCH: &[&str] = &["false", "true"];
+const OPTIONS: [(&str, Setting, &[&str]); 7] = [
+    ("driver_version", Setting::DriverVersion, NUMBER),
+    ("nvml_memory", Setting::NvmlMemory, SWITCH),
+    (
+        "nvml_pids",
+        Setting::NvmlPids,
+        &["host", "namespace", "empty", "unavailable"],
+    ),
+    ("reentrant_init", Setting::ReentrantInit, SWITCH),
+    ("kernel_ns", Setting::KernelNs, NUMBER),
+    ("module_cost", Setting::ModuleCost, NUMBER),
+    ("lazy_cost", Setting::LazyCost, NUMBER),
+];
+
+pub(crate) const DEFAULTS: [(Setting, u64); 2] =
+    [(Setting::DriverVersion, 13020), (Setting::NvmlMemory, 1)];
+
+/// Reads `NAME=VALUE`.
+pub(crate) fn parse(option: &str) -> Result<(Setting, u64), String> {
+    let (key, value) = option.split_once('=').unwrap_or((option, ""));
+    let Some((_, setting, choices)) = OPTIONS.iter().find(|(name, ..)| *name == key) else {
+        let known = OPTIONS.map(|(name, ..)| name).join(", ");
+        return Err(format!("unknown option {key:?}: use one of {known}"));
+    };
+    let number = if choices.is_empty() {
+        value
+            .parse()
+            .map_err(|_| format!("{key} is {value:?}: give a whole number"))?
+    } else {
+        let found = choices.iter().position(|choice| *choice == value);
+        found.ok_or_else(|| format!("{key} is {value:?}: use one of {}", choices.join(", ")))?
+            as u64
+    };
+    Ok((*setting, number))
+}
+
+impl Machine {
+    pub fn setting(&self, setting: Setting) -> u64 {
+        self.state().settings[setting as usize].get()
+    }
+
+    pub(crate) fn apply(&self, settings: &[(Setting, u64)]) {
+        for &(setting, value) in settings {
+            self.state().settings[setting as usize].set(value);
+        }
+    }
+
+    pub fn nvml_pids(&self) -> NvmlPids {
+        match self.setting(Setting::NvmlPids) {
+            0 => NvmlPids::Host,
+            1 => NvmlPids::Namespace,
+            2 => NvmlPids::Empty,
+            _ => NvmlPids::Unavailable,
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Who holds what, for tests and for NVML.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::roster::Entry;
+use crate::state::{CONTEXT_CALLS, Kind, Slot, Word};
+use crate::{Machine, NvmlPids, exports, locks};
+
+#[derive(Serialize)]
+pub(crate) struct Record {
+    used: Vec<u64>,
+    peak: Vec<u64>,
+    processes: Vec<ProcessRecord>,
+}
+
+#[derive(Serialize)]
+struct ProcessRecord {
+    pid: u64,
+    inner_pid: u64,
+    uid: u64,
+    alive: bool,
+    visible: Vec<u64>,
+    gpus: Vec<UseRecord>,
+    context_calls: Vec<ContextCallRecord>,
+}
+
+#[derive(Serialize)]
+struct UseRecord {
+    used: u64,
+    managed: u64,
+    kinds: BTreeMap<Kind, u64>,
+    contexts: u64,
+    launches: u64,
+    copies: u64,
+    busy_ns: u64,
+}
+
+#[derive(Serialize)]
+struct ContextCallRecord {
+    function: Option<&'static str>,
+    gpu: u64,
+    device: u64,
+    flags: u64,
+    affinity: Vec<u64>,
+}
+
+/// A line of NVML's process list.
+pub struct Listed {
+    pub pid: u32,
+    pub used: u64,
+}
+
+fn first(words: &[Word], count: &Word) -> Vec<u64> {
+    words
+        .iter()
+        .take(count.get() as usize)
+        .map(Word::get)
+        .collect()
+}
+
+pub(crate) fn named_counts(counts: &[Word]) -> BTreeMap<&'static str, u64> {
+    exports::names()
+        .zip(counts.iter().map(Word::get))
+        .filter(|(_, count)| *count > 0)
+        .collect()
+}
+
+impl Machine {
+    /// Retires the dead, and notes the pid by which the caller knows each of the living.
+    fn take_roll(&self) {
+        for slot in self.state().slots.live() {
+            match locks::holder(&self.locks, slot.ticket) {
+                Some(0) => {}
+                Some(pid) => slot.value.seen_pid.set(pid.into()),
+                None if slot.retire() => self.all_changed(),
+                None => {}
+            }
+        }
+        self.reap_shares();
+    }
+
+    /// The latest process with this pid, dead or alive.
+    pub(crate) fn slot_of(&self, pid: u64) -> Result<Entry<'_, Slot>, String> {
+        self.take_roll();
+        let slots = self
+            .state()
+            .slots
+            .all()
+            .filter(|slot| slot.value.seen_pid.get() == pid);
+        slots
+            .max_by_key(|slot| slot.ticket)
+            .ok_or_else(|| format!("process {pid} has not called cuInit"))
+    }
+
+    /// A process's figure by kind, with the memory that it has shared.
+    fn kinds(&self, slot: &Entry<Slot>, gpu: usize) -> [u64; 8] {
+        if !slot.live {
+            return [0; 8];
+        }
+        let own = &slot.value.gpus[gpu];
+        let mut kinds = own.kinds.each_ref().map(Word::get);
+        kinds[Kind::Hidden as usize] += own.added.get();
+        for share in self.state().shares.live().map(|share| share.value) {
+            if share.owner.get() == slot.ticket && share.gpu.get() == gpu as u64 {
+                kinds[share.kind.get() as usize] += share.bytes.get();
+            }
+        }
+        kinds
+    }
+
+    fn use_record(&self, slot: &Entry<Slot>, gpu: usize) -> UseRecord {
+        let (own, figures) = (&slot.value.gpus[gpu], self.kinds(slot, gpu));
+        let kinds = BTreeMap::from(Kind::ON_CARD.map(|kind| (kind, figures[kind as usize])));
+        UseRecord {
+            used: kinds.values().sum(),
+            managed: figures[Kind::Managed as usize],
+            kinds,
+            contexts: if slot.live { own.contexts.get() } else { 0 },
+            launches: own.launches.get(),
+            copies: own.copies.get(),
+            busy_ns: own.busy_ns.get(),
+        }
+    }
+
+    fn process_record(&self, entry: &Entry<Slot>) -> ProcessRecord {
+        let slot = entry.value;
+        let count = slot.context_call_count.get() as usize;
+        let calls = (count.saturating_sub(CONTEXT_CALLS)..count).map(|number| {
+            let call = &slot.context_calls[number % CONTEXT_CALLS];
+            ContextCallRecord {
+                function: exports::names().nth(call.export.get() as usize),
+                gpu: call.gpu.get(),
+                device: call.device.get(),
+                flags: call.flags.get(),
+                affinity: first(&call.affinity, &call.affinity_count),
+            }
+        });
+        ProcessRecord {
+            pid: slot.seen_pid.get(),
+            inner_pid: slot.inner_pid.get(),
+            uid: slot.uid.get(),
+            alive: entry.live,
+            visible: first(&slot.visible, &slot.visible_count),
+            gpus: self
+                .gpus
+                .iter()
+                .map(|gpu| self.use_record(entry, gpu.index))
+                .collect(),
+            context_calls: calls.collect(),
+        }
+    }
+
+    pub(crate) fn record(&self, exited: bool) -> Record {
+        self.take_roll();
+        let slots = self.state().slots.all().filter(|slot| exited || slot.live);
+        Record {
+            used: self
+                .gpus
+                .iter()
+                .map(|gpu| self.tally(gpu.index).used)
+                .collect(),
+            peak: self
+                .gpus
+                .iter()
+                .map(|gpu| self.card(gpu.index).peak.get())
+                .collect(),
+            processes: slots.map(|slot| self.process_record(&slot)).collect(),
+        }
+    }
+
+    pub(crate) fn used_by(&self, gpu: usize, pids: Option<&[u64]>, managed: bool) -> u64 {
+        self.take_roll();
+        let Some(pids) = pids else {
+            let sum = self.tally(gpu);
+            return sum.used + sum.managed * u64::from(managed);
+        };
+        loop {
+            let before = self.card(gpu).changes.get();
+            let slots = self
+                .state()
+                .slots
+                .live()
+                .filter(|slot| pids.contains(&slot.value.seen_pid.get()));
+            let uses = slots.map(|slot| self.use_record(&slot, gpu));
+            let sum = uses
+                .map(|own| own.used + own.managed * u64::from(managed))
+                .sum();
+            if self.card(gpu).changes.get() == before {
+                return sum;
+            }
+        }
+    }
+
+    /// The processes on a GPU, as NVML shows them to the caller.
+    pub fn listed(&self, gpu: usize) -> Vec<Listed> {
+        self.reap_shares();
+        let (mode, at_home) = (self.nvml_pids(), self.at_home());
+        let line = |slot: Entry<Slot>| {
+            let UseRecord { used, contexts, .. } = self.use_record(&slot, gpu);
+            if used == 0 && contexts == 0 {
+                return None;
+            }
+            let local = locks::holder(&self.locks, slot.ticket)?;
+            let pid = match mode {
+                NvmlPids::Empty => return None,
+                NvmlPids::Namespace => Some(local).filter(|pid| *pid != 0)?,
+                _ if at_home && local != 0 => local,
+                _ => slot.value.host_pid.get() as u32,
+            };
+            Some(Listed {
+                pid,
+                used: if mode == NvmlPids::Unavailable {
+                    u64::MAX
+                } else {
+                    used
+                },
+            })
+        };
+        self.state().slots.live().filter_map(line).collect()
+    }
+}
