@@ -6,7 +6,8 @@
     free, total = app.ok("cuMemGetInfo_v2", OUT, OUT)
 
 An argument is an integer, `None` (null), `bytes` (a pointer to them), `OUT` (a pointer to a zeroed
-64-bit result) or a `bytearray` (a pointer to a copy, whose later contents are a result).
+64-bit result), a `bytearray` (a pointer to a copy, whose later contents are a result) or
+`(bytes,)` (a struct passed by value).
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from .cuda import NVML_MEMORY_V2, CudaError
 from .process import TIMEOUT, Process, has_ended, state_of, wait_until
 
 OUT = ...
-Argument = int | bytes | bytearray | EllipsisType | None
+Argument = int | bytes | bytearray | tuple[bytes] | EllipsisType | None
 PROGRAM = [sys.executable, "-I", "-S", str(Path(__file__).with_name("puppet_main.py"))]
 
 

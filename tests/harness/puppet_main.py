@@ -41,6 +41,10 @@ def call(name: str | int, *arguments: object) -> tuple[int, list[int | bytes]]:
         elif isinstance(argument, list):
             outputs.append(ctypes.create_string_buffer(argument[0], len(argument[0])))
             passed.append(outputs[-1])
+        elif isinstance(argument, tuple):
+            fields = [("bytes", ctypes.c_char * len(argument[0]))]
+            shape = type("ByValue", (ctypes.Structure,), {"_fields_": fields})
+            passed.append(shape.from_buffer_copy(argument[0]))  # type: ignore[attr-defined]
         else:
             passed.append(ctypes.c_uint64(argument) if isinstance(argument, int) else argument)
     code = function(name)(*passed)

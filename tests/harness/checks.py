@@ -1,0 +1,40 @@
+"""Judging the shim: by the simulator's record, and by what the app is then allowed to do."""
+
+import subprocess
+from pathlib import Path
+
+from .cuda import OUT_OF_MEMORY
+from .node import Node
+from .puppet import Puppet
+from .sim import MIB, PAGE, GpuRef
+from .tools import need
+
+CONTEXT = 300 * MIB  # what a context costs on the simulator's default GPUs
+
+
+def held(node: Node, *apps: Puppet, gpu: GpuRef | None = None) -> int:
+    """What these processes truly hold, managed memory included: on one GPU, or on all."""
+    pids = {app.pid for app in apps}
+    gpus = node.machine.gpus if gpu is None else [gpu]
+    return sum(node.machine.used(each, pids, managed=True) for each in gpus)
+
+
+def expect_room(app: Puppet, room: int) -> None:
+    """The app can take `room` more bytes, but for a page, and no more, and is told so."""
+    if room > PAGE:
+        app.free(app.alloc(room - PAGE))
+    assert app.try_alloc(room + PAGE) == OUT_OF_MEMORY
+    assert app.memory().free == room
+
+
+def the_message(app: Puppet) -> str:
+    """The one line that the shim has written."""
+    assert len(app.messages) == 1, app.messages
+    assert app.messages[0].startswith("gpushare: ")
+    return app.messages[0]
+
+
+def exports(library: Path) -> set[str]:
+    command = [need("nm", "install binutils"), "-D", "--defined-only", str(library)]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return {line.split()[-1].partition("@")[0] for line in listing.splitlines()}

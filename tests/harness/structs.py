@@ -1,0 +1,57 @@
+"""CUDA's argument structs, as bytes."""
+
+import struct
+
+from .cuda import ON_DEVICE, PINNED
+
+UNSIGNED_INT32 = 3
+SM_COUNT = 0
+
+
+def array(width: int, height: int, *, wide: bool = True, channels: int = 1) -> bytes:
+    """`CUDA_ARRAY_DESCRIPTOR` of 4-byte elements; not `wide`, its 32-bit version."""
+    return struct.pack("2Q2I" if wide else "4I", width, height, UNSIGNED_INT32, channels)
+
+
+def array_3d(width: int, height: int, depth: int, *, wide: bool = True, flags: int = 0) -> bytes:
+    """`CUDA_ARRAY3D_DESCRIPTOR` of 4-byte elements; not `wide`, its 32-bit version."""
+    return struct.pack("3Q3I4x" if wide else "6I", width, height, depth, UNSIGNED_INT32, 1, flags)
+
+
+def allocation(device: int = 0, *, where: int = ON_DEVICE, handles: int = 0) -> bytes:
+    """`CUmemAllocationProp`."""
+    return struct.pack("4i16x", PINNED, handles, where, device)
+
+
+def pool(device: int = 0, *, where: int = ON_DEVICE, kind: int = PINNED, handles: int = 0) -> bytes:
+    """`CUmemPoolProps`."""
+    return struct.pack("4i72x", kind, handles, where, device)
+
+
+def allocation_node(size: int, device: int = 0) -> bytearray:
+    """`CUDA_MEM_ALLOC_NODE_PARAMS`, whose last 8 bytes receive the address."""
+    return bytearray(pool(device) + struct.pack("4Q", 0, 0, size, 0))
+
+
+def instantiation(flags: int, stream: int = 0) -> bytearray:
+    """`CUDA_GRAPH_INSTANTIATE_PARAMS`."""
+    return bytearray(struct.pack("4Q", flags, stream, 0, 0))
+
+
+def affinity(sm_count: int) -> bytes:
+    """`CUexecAffinityParam`."""
+    return struct.pack("2I", SM_COUNT, sm_count)
+
+
+def context_parameters(affinities: int, count: int) -> bytes:
+    """`CUctxCreateParams`, given the address of the affinities."""
+    return struct.pack("QiQ", affinities, count, 0)
+
+
+def location(device: int = 0) -> bytes:
+    """`CUmemLocation`."""
+    return struct.pack("2i", ON_DEVICE, device)
+
+
+def u64(value: int) -> bytes:
+    return struct.pack("Q", value)
