@@ -1,0 +1,91 @@
+"""scripts/gpu-check passes on the simulator, and fails where it should."""
+
+import json
+
+import pytest
+
+from harness import GPUSHARE, ROOT, need, wait_until
+
+GPU_CHECK = ROOT / "scripts/gpu-check"
+# It looks at the system, not at a driver.
+NEEDS_MUSL = "probe/musl-ignores-the-preload-file"
+
+
+def gpu_check(node, *arguments):
+    """The exit code, and the report's checks by name."""
+    folder = node.root / "report"
+    done = node.run(GPU_CHECK, "--report", folder, *arguments, check=False, timeout=480)
+    assert (folder / "report.md").exists(), done.stderr
+    report = json.loads((folder / "report.json").read_text())
+    assert report["machine"]["simulated"] == "yes"
+    return done.returncode, {check["name"]: check for check in report["checks"]}
+
+
+@pytest.mark.parametrize(
+    ("group", "gpus"), [("probe", None), ("quota", None), ("daemon", None), ("daemon", 1)]
+)
+def test_all_that_needs_no_framework_passes_on_the_simulator(make_node, group, gpus):
+    node = make_node(gpus)
+    listed = [line.split()[0] for line in node.run(GPU_CHECK, "--list", group).stdout.splitlines()]
+
+    code, checks = gpu_check(node, group)
+
+    assert list(checks) == listed
+    checks.pop(NEEDS_MUSL, None)
+    assert {name: c["log"] for name, c in checks.items() if c["outcome"] != "passed"} == {}
+    assert all("  ok  " in check["log"] for check in checks.values())
+    assert code == 0
+    wait_until(lambda: node.machine.record().processes == [], "every app to end")
+
+
+def test_a_library_that_limits_nothing_fails_every_quota_check(node, tmp_path):
+    build = tmp_path / "build"
+    build.mkdir()
+    (build / "gpushare").symlink_to(GPUSHARE)
+    empty = ["-shared", "-x", "c", "/dev/null", "-o", build / "libgpushare.so"]
+    node.run(need("cc", "install gcc"), *empty)
+
+    code, checks = gpu_check(node, "--build", build, "quota")
+
+    assert code == 1
+    assert {check["outcome"] for check in checks.values()} == {"FAILED"}
+    assert all("WRONG" in check["log"] for check in checks.values())
+    # Even with no limit in force, it asks for no more managed memory than the card has.
+    gpu = node.machine.gpus[0]
+    assert node.machine.peak(gpu, managed=True) < gpu.usable - gpu.context_cost
+
+
+def test_a_driver_that_breaks_an_assumption_fails_its_probe(node):
+    node.machine.fail("cuMemFreeAsync", 1, nth=1)
+
+    code, checks = gpu_check(node, "probe/frees-cross-families")
+
+    assert code == 1
+    log = checks["probe/frees-cross-families"]["log"]
+    assert "WRONG  cuMemFreeAsync of plain memory: 1, expected 0" in log
+
+
+def test_a_hung_check_is_ended_and_the_report_is_still_written(node):
+    node.machine.block("cuMemAlloc")
+
+    code, checks = gpu_check(node, "--time-limit", "3", "quota/plain", "quota/pool")
+
+    assert code == 1
+    assert [check["outcome"] for check in checks.values()] == ["TIMED OUT", "NOT RUN"]
+    wait_until(lambda: node.machine.record().processes == [], "the hung app to be killed")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--gpu", "9"], "there is no GPU 9"),
+        (["nonsense"], "--list shows them"),
+        (["--build", "/"], "cargo build --release"),
+        (["--report", "/dev/null/report"], "choose another folder"),
+    ],
+)
+def test_bad_arguments_are_explained(node, arguments, message):
+    done = node.run(GPU_CHECK, *arguments, check=False)
+
+    assert done.returncode == 2
+    assert message in done.stderr

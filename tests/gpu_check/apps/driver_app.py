@@ -1,0 +1,96 @@
+"""A program that uses the driver directly, and takes memory by the family named as its argument."""
+
+import ctypes
+import os
+import sys
+
+from gpu_check import families
+from gpu_check.apps.serve import serve, take_until_refused
+from gpu_check.driver import OUT_OF_MEMORY, SUCCESS, Cuda, DriverError
+from gpu_check.nvml import Nvml
+
+WORDS = 100_000
+LAZY_PEER_ACCESS = 1
+
+
+class IpcHandle(ctypes.Structure):
+    _fields_ = (("opaque", ctypes.c_ubyte * 64),)
+
+
+class DriverApp:
+    def __init__(self, family: str) -> None:
+        self.cuda = Cuda()
+        self.take = families.FAMILIES[family]
+        self.held: list[families.Release] = []
+
+    def open(self) -> int:
+        try:
+            self.cuda.open()
+        except DriverError as error:
+            return error.code
+        return SUCCESS
+
+    def compute(self) -> list[int]:
+        self.cuda.open()
+        words = (ctypes.c_uint32 * WORDS)(*range(WORDS))
+        size = ctypes.sizeof(words)
+        address = self.cuda.make("cuMemAlloc_v2", size)
+        self.cuda.call("cuMemcpyHtoDAsync_v2", address, words, size, self.cuda.stream)
+        self.cuda.add(address, 7, WORDS)
+        self.cuda.synchronize()
+        self.cuda.call("cuMemcpyDtoH_v2", words, address, size)
+        self.cuda.call("cuMemFree_v2", address)
+        return [words[0], words[-1], sum(words)]
+
+    def sizes(self) -> dict[str, int]:
+        nvml = Nvml()
+        return {
+            "cuMemGetInfo": self.cuda.free_and_total()[1],
+            "cuDeviceTotalMem": self.cuda.make("cuDeviceTotalMem_v2", 0),
+            "NVML": nvml.memory(self.cuda.uuids()[0]).total,
+        }
+
+    def fill(self, step: int, most: int) -> int:
+        return take_until_refused(
+            self.held,
+            lambda size: self.take(self.cuda, size),
+            lambda error: isinstance(error, DriverError) and error.code == OUT_OF_MEMORY,
+            step,
+            most,
+        )
+
+    def release(self) -> None:
+        while self.held:
+            self.held.pop()()
+
+    def gpus(self) -> dict[str, list[str]]:
+        return {"CUDA": self.cuda.uuids(), "NVML": Nvml().uuids()}
+
+    def bus_id(self) -> str:
+        return self.cuda.bus_id()
+
+    def find_in_nvml(self, bus_id: str) -> dict[str, object]:
+        """Finds a GPU as NCCL does: by bus id, and then by the index that it has."""
+        nvml = Nvml()
+        handle = nvml.read("nvmlDeviceGetHandleByPciBusId_v2", bus_id.encode())
+        index = ctypes.c_uint()
+        indexed = nvml.code("nvmlDeviceGetIndex", handle, ctypes.byref(index)) == SUCCESS
+        by_uuid = nvml.uuid(nvml.handle(nvml.uuid(handle)))
+        return {"uuid": by_uuid, "index": index.value if indexed else None}
+
+    def import_ipc(self, handle: str) -> None:
+        opaque = IpcHandle.from_buffer_copy(bytes.fromhex(handle))
+        address = self.cuda.make("cuIpcOpenMemHandle_v2", opaque, LAZY_PEER_ACCESS)
+        self.held.append(lambda: self.cuda.call("cuIpcCloseMemHandle", address))
+
+    def import_vmm(self, descriptor: int, size: int) -> None:
+        kind = families.FILE_DESCRIPTOR
+        handle = self.cuda.make("cuMemImportFromShareableHandle", descriptor, kind)
+        os.close(descriptor)
+        address = families.map_vmm(self.cuda, handle, size)
+        self.held.append(lambda: self.cuda.call("cuMemRelease", handle))
+        self.held.append(lambda: self.cuda.call("cuMemUnmap", address, size))
+
+
+if __name__ == "__main__":
+    serve(DriverApp(sys.argv[1] if len(sys.argv) > 1 else "plain"))

@@ -1,0 +1,30 @@
+"""Every check, in running order. `python -m gpu_check.catalog NAME GPU BUILD FOLDER` runs one."""
+
+import sys
+from pathlib import Path
+
+from gpu_check.checks import daemon, frameworks, quota
+from gpu_check.lab import SKIP, Lab, Skip
+from gpu_check.probes import contexts, figures, memory, work
+
+SKIPPED = 77
+
+CHECKS = {
+    check.name: check
+    for module in (quota, daemon, memory, figures, contexts, work, frameworks)
+    for check in module.CHECKS
+}
+
+
+def run_one(name: str, gpu: str, build: str, folder: str) -> int:
+    try:
+        lab = Lab(gpu, Path(build), Path(folder))
+        CHECKS[name].run(lab)
+    except Skip as reason:
+        print(f"{SKIP}{reason}")
+        return SKIPPED
+    return 1 if lab.faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_one(*sys.argv[1:]))
