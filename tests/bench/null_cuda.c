@@ -92,6 +92,7 @@ DOES(cuCtxGetCurrent, (void **context), *context = current)
 DOES(cuCtxGetDevice, (int *device), *device = 0)
 DOES(cuStreamIsCapturing, (void *stream, int *status), *status = 0)
 DOES(cuDeviceGetDefaultMemPool, (void **pool, int device), *pool = &default_pool)
+DOES(cuDeviceGetMemPool, (void **pool, int device), *pool = &default_pool)
 DOES(cuMemPoolGetAttribute, (void *pool, int attribute, uint64_t *value), *value = 0)
 DOES(cuDeviceGetGraphMemAttribute, (int device, int attribute, uint64_t *value), *value = 0)
 
