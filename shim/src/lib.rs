@@ -1,0 +1,23 @@
+//! `libgpushare.so`: holds an unmodified CUDA program to a VRAM quota, on the GPUs chosen for it.
+//!
+//! [`table`] declares every hook, [`hooks`] holds their logic, and [`account`] keeps the count.
+//! `docs/architecture.md` has the whole picture.
+
+#![warn(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::print_stdout,
+    clippy::print_stderr
+)]
+
+mod account;
+mod api;
+mod dlsym;
+mod driver;
+mod edge;
+mod hooks;
+mod log;
+mod process;
+mod session;
+mod start;
+mod table;

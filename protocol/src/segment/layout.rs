@@ -2,7 +2,6 @@
 
 use super::slots::Slot;
 use crate::{MAX_GPUS, MAX_PROCESSES, uuid::Uuid};
-use std::mem::offset_of;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -28,6 +27,7 @@ pub struct Layout {
 
 #[cfg(not(all(loom, test)))]
 const _: () = {
+    use std::mem::offset_of;
     assert!(size_of::<Gpu>() == 128 && size_of::<Slot>() == 1024);
     assert!(offset_of!(Layout, gpus) == 4096 && offset_of!(Layout, slots) == 8192);
 };

@@ -8,7 +8,7 @@ mod layout;
 mod lifecycle;
 mod locks;
 mod slots;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests;
 
 pub use file::{Description, Segment};

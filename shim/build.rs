@@ -1,0 +1,14 @@
+fn main() {
+    for flag in [
+        // A hook's address must be this library's own, whatever else defines the name.
+        "-Wl,-Bsymbolic",
+        // The fork handlers and the watcher thread outlive any `dlclose`.
+        "-Wl,-z,nodelete",
+        "-Wl,-soname,libgpushare.so",
+    ] {
+        println!("cargo::rustc-cdylib-link-arg={flag}");
+    }
+    // The unwinder goes inside: where libgcc_s is missing, no preloaded program would start.
+    println!("cargo::rustc-link-lib=static:-bundle,+whole-archive=gcc_eh");
+    println!("cargo::rerun-if-changed=build.rs");
+}

@@ -1,0 +1,54 @@
+//! One of the process's CUDA devices.
+
+use crate::driver::cuda::Card;
+use crate::hooks::context::Contexts;
+use gpushare_protocol::segment::{Figures, Gpu, Layout, Slot};
+use gpushare_protocol::{settings::Human, uuid::Uuid};
+use std::sync::{Mutex, atomic::AtomicU64};
+
+pub struct Device {
+    pub ordinal: i32,
+    pub uuid: Uuid,
+    /// The card's real size.
+    pub usable: u64,
+    /// Its place in the segment's table of GPUs.
+    pub entry: usize,
+    /// The app's quota and access.
+    pub terms: &'static Gpu,
+    /// This process's published figures.
+    pub figures: &'static Figures,
+    pub contexts: Mutex<Contexts>,
+    /// The card's free memory plus this process's count, at the last `cuMemGetInfo`. While the
+    /// sum stays the same, nothing has changed that the shim did not see.
+    pub balance: AtomicU64,
+}
+
+impl Device {
+    /// `None` if the segment has no room for another GPU.
+    pub fn new(
+        ordinal: i32,
+        card: &Card,
+        layout: &'static Layout,
+        slot: &'static Slot,
+    ) -> Option<Self> {
+        let entry = layout.entry(card.uuid)?;
+        Some(Self {
+            ordinal,
+            uuid: card.uuid,
+            usable: card.usable,
+            entry,
+            terms: &layout.gpus[entry],
+            figures: &slot.gpus[entry],
+            contexts: Mutex::default(),
+            balance: AtomicU64::new(u64::MAX),
+        })
+    }
+
+    pub fn describe(&self) -> String {
+        let quota = self.terms.quota().bytes();
+        let quota = quota.map_or("no quota".into(), |bytes| {
+            format!("a quota of {}", Human(bytes))
+        });
+        format!("device {} is {}, with {quota}", self.ordinal, self.uuid)
+    }
+}

@@ -1,0 +1,191 @@
+//! Measuring the memory that no call shows, by NVML's figure for this process.
+//!
+//! The card's free memory is never used for this: a neighbour changes it too.
+
+use super::{Bid, Device};
+use crate::driver::{nvml::Nvml, types::NvmlProcess};
+use crate::process::{fork, lock};
+use crate::{log, session::Session};
+use gpushare_protocol::{PAGE, settings::LogLevel};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// The inode of the host's pid namespace, which is the same on every Linux.
+const HOST_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+pub struct Meter {
+    nvml: Option<&'static Nvml>,
+    pub(super) watching: AtomicBool,
+    born: Instant,
+    /// The time spent on readings that could have waited, in microseconds.
+    spent: AtomicU64,
+}
+
+impl Meter {
+    pub fn new(nvml: Option<&'static Nvml>) -> Self {
+        Self {
+            nvml,
+            watching: false.into(),
+            born: Instant::now(),
+            spent: 0.into(),
+        }
+    }
+
+    #[inline]
+    pub fn is_watching(&self) -> bool {
+        self.watching.load(Relaxed)
+    }
+
+    pub(super) fn has_nvml(&self) -> bool {
+        self.nvml.is_some()
+    }
+
+    fn processes(&self, device: &Device) -> Option<Vec<NvmlProcess>> {
+        fork::unless_paused(|| self.nvml?.processes(device.uuid))?
+    }
+
+    /// Runs a reading that the watcher would take later anyway, unless such readings have already
+    /// cost a twentieth of the process's time. A program may load thousands of modules in a row.
+    pub fn if_affordable(&self, reading: impl FnOnce()) {
+        let allowed = Duration::from_millis(200) + self.born.elapsed() / 20;
+        if Duration::from_micros(self.spent.load(Relaxed)) < allowed {
+            let began = Instant::now();
+            reading();
+            self.spent
+                .fetch_add(began.elapsed().as_micros() as u64, Relaxed);
+        }
+    }
+}
+
+fn used_by(processes: &[NvmlProcess], pid: u32) -> Option<u64> {
+    processes
+        .iter()
+        .find(|process| process.pid == pid)
+        .map(|process| process.used)
+}
+
+impl Session {
+    /// NVML's figure for this process: `Some(None)` if it is not on the GPU at all.
+    fn figure(&self, device: &Device) -> Option<Option<u64>> {
+        let mut pid = self.slot.nvml_pid.load(Relaxed);
+        if pid == 0 && self.slot.pid_namespace.load(Relaxed) != HOST_NAMESPACE {
+            return None;
+        }
+        let processes = self.meter.processes(device)?;
+        if pid == 0 {
+            pid = used_by(&processes, self.app.pid).map(|_| self.app.pid)?;
+            self.slot.nvml_pid.store(pid, Relaxed);
+        }
+        Some(used_by(&processes, pid)).filter(|used| *used != Some(u64::MAX))
+    }
+
+    /// Whether the process has yet to find itself in NVML's list.
+    pub fn needs_probe(&self, device: &Device) -> bool {
+        self.meter.has_nvml()
+            && self.figure(device).is_none()
+            && self.slot.nvml_pid.load(Relaxed) == 0
+    }
+
+    /// Finds this process in NVML's list when its own pid may mean nothing there. It takes and
+    /// frees a few pages in the current context, which must be new and idle, and looks for the one
+    /// entry that follows each time.
+    pub fn probe(&self, device: &Device) {
+        let mut suspects: Option<Vec<u32>> = None;
+        for _ in 0..8 {
+            let Some(followers) = self.cuda.relaxed(|| self.followers(device)) else {
+                break;
+            };
+            if let Some(suspects) = &mut suspects {
+                suspects.retain(|pid| followers.contains(pid));
+                if let [pid] = suspects[..] {
+                    return self.slot.nvml_pid.store(pid, Relaxed);
+                }
+            }
+            suspects = suspects.filter(|left| !left.is_empty()).or(Some(followers));
+        }
+        let line = "NVML does not show this process's memory, so contexts are estimated and \
+                    modules are not counted";
+        log::say(LogLevel::Warn, line);
+    }
+
+    /// The pids whose figures rise and fall with one allocation of a random size.
+    fn followers(&self, device: &Device) -> Option<Vec<u32>> {
+        let has_figure = |process: &NvmlProcess| process.pid != 0 && process.used != u64::MAX;
+        let before = self
+            .meter
+            .processes(device)
+            .filter(|all| all.iter().any(has_figure))?;
+        // With no room for more, one page passes the quota for a moment.
+        let bid = self.try_bid(device, (1 + gpushare_protocol::random() % 8) * PAGE);
+        let bytes = bid.as_ref().map_or(PAGE, Bid::bytes);
+        let address = self.cuda.allocate(bytes)?;
+        let during = self.meter.processes(device);
+        self.cuda.cuMemFree_v2(address);
+        let (during, after) = (during?, self.meter.processes(device)?);
+        let followed = |process: &NvmlProcess| {
+            used_by(&during, process.pid) == process.used.checked_add(bytes)
+                && used_by(&after, process.pid) == Some(process.used)
+        };
+        Some(
+            before
+                .into_iter()
+                .filter(has_figure)
+                .filter(followed)
+                .map(|p| p.pid)
+                .collect(),
+        )
+    }
+
+    /// Brings a device's unseen memory up to date, and gives the change.
+    ///
+    /// `guess` is the change that the caller expects. It stands if NVML has no figure. While other
+    /// threads allocate, the figure only bounds the truth, and the guess is moved into the bounds.
+    pub fn measure(&self, device: &Device, bid: Option<Bid>, guess: i64) -> Reading {
+        let own_bid = bid.as_ref().map_or(0, Bid::bytes);
+        let mut tries = 3;
+        loop {
+            tries -= 1;
+            self.read_reserves(device);
+            let churn_before = lock(&self.ledger).books(device).churn;
+            let figure = self.figure(device);
+            self.read_reserves(device);
+
+            let mut ledger = lock(&self.ledger);
+            let books = *ledger.books(device);
+            let churn = books.churn.wrapping_sub(churn_before);
+            if churn > 0 && figure.is_some() && tries > 0 {
+                continue;
+            }
+            let open_bids = device
+                .figures
+                .claimed()
+                .saturating_sub(books.held() + own_bid);
+            let doubt = churn
+                .saturating_add(open_bids)
+                .saturating_add(books.changing);
+            // A figure that leaves out a live context, or is below the count, is not this one's.
+            let figure = figure
+                .and_then(|listed| listed.or((books.contexts == 0).then_some(0)))
+                .filter(|figure| figure.saturating_add(doubt) >= books.counted);
+            let guessed = books.unseen.saturating_add_signed(guess);
+            let unseen = figure.map_or(guessed, |figure| {
+                let least = figure.saturating_sub(doubt).saturating_sub(books.counted);
+                guessed.clamp(least, figure.saturating_add(doubt) - books.counted)
+            });
+            ledger.post(device, bid, |books| {
+                books.unseen = unseen;
+                books.metered = figure.is_some();
+            });
+            let is_exact = figure.is_some() && doubt == 0;
+            return Reading {
+                growth: unseen.saturating_sub(books.unseen),
+                is_exact,
+            };
+        }
+    }
+}
+
+pub struct Reading {
+    pub growth: u64,
+    pub is_exact: bool,
+}

@@ -1,0 +1,21 @@
+//! Counting what a process holds, and keeping its app within the quota.
+//!
+//! Every allocating hook has the same steps. It *bids* for the most that the call is likely to
+//! take, calls the driver, and *posts* what was really taken to the ledger. If that is more than
+//! the bid and the app no longer fits, it undoes the call. `docs/accounting.md` has the rules for
+//! each kind of memory.
+
+mod bid;
+mod device;
+mod ledger;
+mod meter;
+mod pages;
+mod refusal;
+mod reserves;
+mod watcher;
+
+pub use bid::{Bid, Need, Purpose, pages_for};
+pub use device::Device;
+pub use ledger::{Block, Ledger};
+pub use meter::Meter;
+pub use reserves::Reserves;

@@ -1,0 +1,243 @@
+//! Memory that the driver keeps in reserve for a process: its pools, and the pool behind graphs.
+//!
+//! A reserve is charged by the size that the driver reports for it, not by what is live in it.
+
+use super::{Bid, Device};
+use crate::driver::types::Handle;
+use crate::{process::lock, session::Session};
+use gpushare_protocol::MAX_GPUS;
+use rustc_hash::FxHashMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// Handles are reused, and a pool's blocks can outlive it, so pools get numbers of their own.
+type PoolId = u64;
+
+struct Pool {
+    /// `None` once it is destroyed.
+    handle: Option<Handle>,
+    /// `None` if it is not on one of this process's GPUs, or is managed and not used yet.
+    ordinal: Option<i32>,
+    managed: bool,
+    reserved: u64,
+    live: u64,
+    charged: u64,
+}
+
+/// A block from a pool.
+#[derive(Clone, Copy)]
+pub struct Loan {
+    pool: PoolId,
+    size: u64,
+}
+
+#[derive(Default)]
+struct State {
+    pools: FxHashMap<PoolId, Pool>,
+    ids: FxHashMap<Handle, PoolId>,
+    last_id: PoolId,
+    loans: FxHashMap<u64, Loan>,
+    /// By ordinal: the graph pool's charge, once a graph has allocated there.
+    graphs: [Option<u64>; MAX_GPUS],
+    /// Graphs between their upload and their launch. A trim would let them grow unchecked.
+    uploads: u32,
+}
+
+impl State {
+    fn pool(&mut self, handle: Handle) -> Option<&mut Pool> {
+        self.pools.get_mut(self.ids.get(&handle)?)
+    }
+}
+
+#[derive(Default)]
+pub struct Reserves {
+    state: Mutex<State>,
+    in_use: AtomicBool,
+}
+
+impl Reserves {
+    /// Whether the process has ever had a reserve. Most have none, and pay only for this load.
+    #[inline]
+    pub fn in_use(&self) -> bool {
+        self.in_use.load(Relaxed)
+    }
+
+    /// Notes where a pool's memory is, unless that is known.
+    pub fn note_pool(&self, handle: Handle, ordinal: Option<i32>, managed: bool) {
+        let state = &mut *lock(&self.state);
+        state.ids.entry(handle).or_insert_with(|| {
+            let pool = Pool {
+                handle: Some(handle),
+                ordinal,
+                managed,
+                reserved: 0,
+                live: 0,
+                charged: 0,
+            };
+            state.last_id += 1;
+            state.pools.insert(state.last_id, pool);
+            state.last_id
+        });
+    }
+
+    /// For a known pool: the device that it is charged to, if any, and whether it is managed. A
+    /// managed pool with no device of its own is charged to that of its first `user`.
+    pub fn locate(&self, handle: Handle, user: i32) -> Option<(Option<i32>, bool)> {
+        let mut state = lock(&self.state);
+        let pool = state.pool(handle)?;
+        pool.ordinal = pool.ordinal.or(pool.managed.then_some(user));
+        Some((pool.ordinal, pool.managed))
+    }
+
+    /// What a pool is charged for and has not lent.
+    pub fn spare(&self, handle: Handle) -> u64 {
+        lock(&self.state)
+            .pool(handle)
+            .map_or(0, |pool| pool.charged.saturating_sub(pool.live))
+    }
+
+    pub fn graph_charge(&self, device: &Device) -> u64 {
+        lock(&self.state).graphs[device.ordinal as usize].unwrap_or(0)
+    }
+
+    /// Runs `work` with this process's own trims of graph memory held off.
+    pub fn keeping_graphs<T>(&self, work: impl FnOnce() -> T) -> T {
+        lock(&self.state).uploads += 1;
+        let result = work();
+        lock(&self.state).uploads -= 1;
+        result
+    }
+
+    /// Takes a block out before the driver frees it, after which its address may be reused.
+    pub fn begin_free(&self, address: u64) -> Option<Loan> {
+        self.in_use()
+            .then(|| lock(&self.state).loans.remove(&address))?
+    }
+}
+
+impl Session {
+    /// Records a block that a pool has lent, and posts the pool's new size.
+    pub fn post_loan(&self, handle: Handle, address: u64, size: u64, bid: Bid) {
+        self.reserves.in_use.store(true, Relaxed);
+        let state = &mut *lock(&self.reserves.state);
+        let Some(&id) = state.ids.get(&handle) else {
+            return;
+        };
+        if let Some(stale) = state.loans.insert(address, Loan { pool: id, size }) {
+            self.repay(state, stale, false);
+        }
+        if let Some(pool) = state.pools.get_mut(&id) {
+            pool.live += size;
+            self.cuda.relaxed(|| self.read_pool(pool, Some(bid)));
+        }
+    }
+
+    /// `gone` is `None` if the driver refused, else whether the pool may have shrunk already.
+    pub fn end_loan(&self, address: u64, loan: Loan, gone: Option<bool>) {
+        let state = &mut *lock(&self.reserves.state);
+        match gone {
+            None => drop(state.loans.insert(address, loan)),
+            Some(gone) => self.repay(state, loan, gone),
+        }
+    }
+
+    fn repay(&self, state: &mut State, loan: Loan, may_have_shrunk: bool) {
+        let Some(pool) = state.pools.get_mut(&loan.pool) else {
+            return;
+        };
+        pool.live -= loan.size;
+        if may_have_shrunk {
+            self.cuda.relaxed(|| self.read_pool(pool, None));
+        } else {
+            self.charge(pool, None);
+        }
+        if pool.handle.is_none() && pool.live == 0 {
+            state.pools.remove(&loan.pool);
+        }
+    }
+
+    /// Destroys a pool. The lock is held over the call, which does not wait for the GPU, so that no
+    /// other thread asks the driver about a dead handle.
+    pub fn end_pool(&self, handle: Handle, destroy: impl FnOnce() -> bool) {
+        let state = &mut *lock(&self.reserves.state);
+        let Some(id) = destroy().then(|| state.ids.remove(&handle)).flatten() else {
+            return;
+        };
+        if let Some(pool) = state.pools.get_mut(&id) {
+            (pool.handle, pool.reserved) = (None, 0);
+        }
+        self.repay(state, Loan { pool: id, size: 0 }, false);
+    }
+
+    fn read_pool(&self, pool: &mut Pool, bid: Option<Bid>) {
+        let reserved = pool
+            .handle
+            .and_then(|handle| self.cuda.pool_reserved(handle));
+        pool.reserved = reserved.unwrap_or(pool.reserved);
+        self.charge(pool, bid);
+    }
+
+    fn charge(&self, pool: &mut Pool, bid: Option<Bid>) {
+        let Some(device) = pool.ordinal.and_then(|ordinal| self.device(ordinal)) else {
+            return;
+        };
+        // A managed or destroyed pool may report less than it has lent.
+        let (old, new) = (pool.charged, pool.reserved.max(pool.live));
+        pool.charged = new;
+        lock(&self.ledger).post(device, bid, |books| match pool.handle {
+            None if new < old => books.hand_over(pool.managed, old - new),
+            _ => *books.column(pool.managed) = *books.column(pool.managed) + new - old,
+        });
+    }
+
+    /// Posts the graph pool's size.
+    pub fn post_graphs(&self, device: &Device, bid: Option<Bid>) {
+        self.reserves.in_use.store(true, Relaxed);
+        let mut state = lock(&self.reserves.state);
+        let charged = state.graphs[device.ordinal as usize].get_or_insert(0);
+        self.cuda.relaxed(|| self.read_graphs(device, charged, bid));
+    }
+
+    fn read_graphs(&self, device: &Device, charged: &mut u64, bid: Option<Bid>) {
+        let new = self.cuda.graph_reserved(device.ordinal).unwrap_or(*charged);
+        let old = std::mem::replace(charged, new);
+        lock(&self.ledger).post(device, bid, |books| {
+            books.counted = books.counted + new - old
+        });
+    }
+
+    /// Posts the present sizes of a device's reserves.
+    pub fn read_reserves(&self, device: &Device) {
+        self.visit_reserves(device, false);
+    }
+
+    /// Gives what is idle in a device's reserves back to the driver.
+    pub fn trim_reserves(&self, device: &Device) {
+        self.visit_reserves(device, true);
+    }
+
+    fn visit_reserves(&self, device: &Device, trim: bool) {
+        if !self.reserves.in_use() {
+            return;
+        }
+        let state = &mut *lock(&self.reserves.state);
+        self.cuda.relaxed(|| {
+            for pool in state
+                .pools
+                .values_mut()
+                .filter(|pool| pool.ordinal == Some(device.ordinal))
+            {
+                if let Some(handle) = pool.handle.filter(|_| trim && pool.charged > pool.live) {
+                    self.cuda.cuMemPoolTrimTo(handle, 0);
+                }
+                self.read_pool(pool, None);
+            }
+            if let Some(charged) = &mut state.graphs[device.ordinal as usize] {
+                if trim && state.uploads == 0 {
+                    self.cuda.cuDeviceGraphMemTrim(device.ordinal);
+                }
+                self.read_graphs(device, charged, None);
+            }
+        });
+    }
+}

@@ -1,0 +1,53 @@
+//! The functions behind `include/gpushare.h`.
+
+use crate::edge::{Arg, guarded};
+use crate::{session::Session, start::Outlook};
+
+const VERSION: i32 = 1;
+const OK: i32 = 0;
+const ABSENT: i32 = 1;
+const NOT_STARTED: i32 = 2;
+const BAD_ARGUMENT: i32 = 3;
+
+/// `gpushare_memory`
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Memory {
+    quota: u64,
+    used: u64,
+    process_used: u64,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gpushare_abi_version() -> i32 {
+    VERSION
+}
+
+/// `size` is that of the caller's structure, which a later header may have made longer.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gpushare_abi_get_memory(ordinal: i32, out: Arg<Memory>, size: usize) -> i32 {
+    guarded(
+        || NOT_STARTED,
+        || {
+            let Some(session) = Session::get() else {
+                return if Outlook::fixed().is_some_and(|o| !o.quotas()) {
+                    ABSENT
+                } else {
+                    NOT_STARTED
+                };
+            };
+            let fits = !out.is_null() && size >= size_of::<Memory>();
+            let Some(device) = session.device(ordinal).filter(|_| fits) else {
+                return BAD_ARGUMENT;
+            };
+            let used = session.fresh_use(device);
+            let quota = device.terms.quota().bytes().unwrap_or(u64::MAX);
+            out.set(Memory {
+                quota,
+                used,
+                process_used: device.figures.held(),
+            });
+            OK
+        },
+    )
+}

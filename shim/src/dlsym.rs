@@ -1,0 +1,84 @@
+//! The `dlsym` hook, by which programs that `dlopen` the driver come to the shim.
+//!
+//! What `RTLD_NEXT` and `RTLD_DEFAULT` mean depends on the return address. So the export is a few
+//! instructions of assembly that jump, with the caller's arguments and return address intact, to
+//! whichever function [`route`] picks.
+
+use crate::driver::{Dlsym, real_dlsym};
+use crate::{edge::Hook, table};
+use std::arch::naked_asm;
+use std::ffi::{CStr, c_char, c_void};
+
+#[cfg(target_arch = "x86_64")]
+#[unsafe(naked)]
+#[cfg_attr(not(test), unsafe(no_mangle))]
+#[cfg_attr(test, allow(dead_code))]
+unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    // The third push aligns the stack.
+    naked_asm!(
+        "endbr64",
+        "push rdi",
+        "push rsi",
+        "push rsi",
+        "call {route}",
+        "pop rsi",
+        "pop rsi",
+        "pop rdi",
+        "jmp rax",
+        route = sym route,
+    )
+}
+
+#[cfg(target_arch = "aarch64")]
+#[unsafe(naked)]
+#[cfg_attr(not(test), unsafe(no_mangle))]
+#[cfg_attr(test, allow(dead_code))]
+unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    naked_asm!(
+        "stp x29, x30, [sp, #-32]!",
+        "stp x0, x1, [sp, #16]",
+        "bl {route}",
+        "mov x16, x0",
+        "ldp x0, x1, [sp, #16]",
+        "ldp x29, x30, [sp], #32",
+        "br x16",
+        route = sym route,
+    )
+}
+
+/// # Safety
+/// `name` is null or terminated, as `dlsym` requires.
+unsafe fn hook_named(name: *const c_char) -> Option<&'static Hook> {
+    // SAFETY: the caller's promise.
+    table::find(
+        (!name.is_null())
+            .then(|| unsafe { CStr::from_ptr(name) })?
+            .to_bytes(),
+    )
+}
+
+/// Allocates nothing, and touches no thread-local: allocators and sanitizers call it very early.
+unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> Dlsym {
+    // SAFETY: the name is `dlsym`'s argument.
+    let hooked = handle != libc::RTLD_NEXT && unsafe { hook_named(name) }.is_some();
+    if hooked { find_hooked } else { real_dlsym() }
+}
+
+/// `dlsym` for a hooked name. The real `dlsym` is the last call into the loader on every path, so
+/// that `dlerror` tells of this lookup.
+unsafe extern "C" fn find_hooked(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    // SAFETY: the handle is the caller's or a pseudo-handle, and the name is the caller's.
+    let lookup = |handle| unsafe { real_dlsym()(handle, name) };
+    // SAFETY: the name is `dlsym`'s argument.
+    let Some(hook) = (unsafe { hook_named(name) }) else {
+        return lookup(handle);
+    };
+    let real = hook.real().map(|real| real.as_ptr());
+    let mut found = lookup(handle);
+    // The shim's own export must not pass for a driver that is not there. `RTLD_DEFAULT` also
+    // covers the caller's private dependencies, so for it any loaded driver will do.
+    if found == hook.own && !(handle == libc::RTLD_DEFAULT && real.is_some()) {
+        found = lookup(libc::RTLD_NEXT);
+    }
+    if Some(found) == real { hook.own } else { found }
+}

@@ -1,0 +1,219 @@
+//! The CUDA calls that the shim makes on its own account.
+
+use super::types::{AllocNode, Array3D, Handle};
+use super::{Code, OK, check, functions, read};
+use gpushare_protocol::uuid::Uuid;
+use std::time::{Duration, Instant};
+
+pub const INVALID_VALUE: Code = 1;
+pub const OUT_OF_MEMORY: Code = 2;
+pub const NOT_INITIALIZED: Code = 3;
+pub const DEVICE_UNAVAILABLE: Code = 46;
+pub const NO_DEVICE: Code = 100;
+pub const OPERATING_SYSTEM: Code = 304;
+pub const NOT_FOUND: Code = 500;
+const NOT_READY: Code = 600;
+
+functions! {
+    Cuda in CUDA, else NOT_FOUND;
+    cuDeviceGetCount(count: &mut i32);
+    cuDeviceGet(device: &mut i32, ordinal: i32);
+    cuDeviceGetUuid(uuid: &mut [u8; 16], device: i32);
+    cuDeviceGetAttribute(value: &mut i32, attribute: i32, device: i32);
+    cuDeviceTotalMem_v2(bytes: &mut u64, device: i32);
+    cuCtxGetCurrent(context: &mut Handle);
+    cuCtxGetDevice(device: &mut i32);
+    cuCtxPushCurrent_v2(context: Handle);
+    cuCtxPopCurrent_v2(context: &mut Handle);
+    pub cuCtxDestroy_v2(context: Handle);
+    pub cuGreenCtxDestroy(context: Handle);
+    cuDevicePrimaryCtxGetState(device: i32, flags: &mut u32, active: &mut i32);
+    cuDevicePrimaryCtxRetain(context: &mut Handle, device: i32);
+    pub cuDevicePrimaryCtxRelease_v2(device: i32);
+    pub cuDevicePrimaryCtxReset_v2(device: i32);
+    cuMemAlloc_v2(address: &mut u64, bytes: u64);
+    pub cuMemFree_v2(address: u64);
+    pub cuMemFreeAsync(address: u64, stream: Handle);
+    pub cuMemRelease(handle: u64);
+    cuArray3DCreate_v2(array: &mut Handle, shape: &Array3D<u64>);
+    pub cuArrayDestroy(array: Handle);
+    pub cuMipmappedArrayDestroy(array: Handle);
+    cuDeviceGetMemPool(pool: &mut Handle, device: i32);
+    cuDeviceGetDefaultMemPool(pool: &mut Handle, device: i32);
+    cuMemPoolGetAttribute(pool: Handle, attribute: i32, value: &mut u64);
+    pub cuMemPoolTrimTo(pool: Handle, keep: u64);
+    cuDeviceGetGraphMemAttribute(device: i32, attribute: i32, value: &mut u64);
+    pub cuDeviceGraphMemTrim(device: i32);
+    cuGraphGetNodes(graph: Handle, nodes: *mut Handle, count: &mut usize);
+    cuGraphNodeGetType(node: Handle, kind: &mut i32);
+    cuGraphChildGraphNodeGetGraph(node: Handle, graph: &mut Handle);
+    cuGraphMemAllocNodeGetParams(node: Handle, params: &mut AllocNode);
+    pub cuGraphUpload(exec: Handle, stream: Handle);
+    pub cuGraphExecDestroy(exec: Handle);
+    cuStreamGetCtx(stream: Handle, context: &mut Handle);
+    cuStreamIsCapturing(stream: Handle, status: &mut i32);
+    cuStreamQuery(stream: Handle);
+    cuStreamSynchronize(stream: Handle);
+    cuThreadExchangeStreamCaptureMode(mode: &mut i32);
+}
+
+/// A device as the driver shows it to this process.
+pub struct Card {
+    pub uuid: Uuid,
+    pub usable: u64,
+}
+
+impl Cuda {
+    pub fn is_initialised(&self) -> bool {
+        read(|count| self.cuDeviceGetCount(count)).is_ok()
+    }
+
+    /// The devices, by ordinal.
+    pub fn cards(&self) -> Result<Vec<Card>, Code> {
+        let card = |ordinal| {
+            let device = read(|device| self.cuDeviceGet(device, ordinal))?;
+            Ok(Card {
+                uuid: Uuid::from_bytes(read(|uuid| self.cuDeviceGetUuid(uuid, device))?),
+                usable: read(|bytes| self.cuDeviceTotalMem_v2(bytes, device))?,
+            })
+        };
+        (0..read(|count| self.cuDeviceGetCount(count))?)
+            .map(card)
+            .collect()
+    }
+
+    #[inline]
+    pub fn current_context(&self) -> Handle {
+        read(|context| self.cuCtxGetCurrent(context)).unwrap_or(0)
+    }
+
+    #[inline]
+    pub fn current_device(&self) -> Option<i32> {
+        read(|device| self.cuCtxGetDevice(device)).ok()
+    }
+
+    /// Runs `work` with `context` current, and leaves the thread's stack as it was.
+    pub fn within<T>(&self, context: Handle, work: impl FnOnce() -> T) -> Option<T> {
+        if context == self.current_context() {
+            return Some(work());
+        }
+        check(self.cuCtxPushCurrent_v2(context)).ok()?;
+        let result = work();
+        self.cuCtxPopCurrent_v2(&mut 0);
+        Some(result)
+    }
+
+    /// Runs `work` so that it cannot spoil a graph capture, on this thread or another.
+    pub fn relaxed<T>(&self, work: impl FnOnce() -> T) -> T {
+        let mut mode = 2;
+        let exchanged = self.cuThreadExchangeStreamCaptureMode(&mut mode) == OK;
+        let result = work();
+        if exchanged {
+            self.cuThreadExchangeStreamCaptureMode(&mut mode);
+        }
+        result
+    }
+
+    pub fn primary_is_active(&self, device: i32) -> Option<bool> {
+        read(|active| self.cuDevicePrimaryCtxGetState(device, &mut 0, active))
+            .ok()
+            .map(|a| a != 0)
+    }
+
+    /// Runs `work` in a primary context that is already active.
+    pub fn within_primary<T>(&self, device: i32, work: impl FnOnce() -> T) -> Option<T> {
+        self.primary_is_active(device).filter(|active| *active)?;
+        let context = read(|context| self.cuDevicePrimaryCtxRetain(context, device)).ok()?;
+        let result = self.within(context, work);
+        self.cuDevicePrimaryCtxRelease_v2(device);
+        result
+    }
+
+    pub fn allocate(&self, bytes: u64) -> Option<u64> {
+        read(|address| self.cuMemAlloc_v2(address, bytes)).ok()
+    }
+
+    /// Whether the driver turns down an array of this shape even without memory behind it.
+    pub fn rejects_array(&self, device: i32, shape: Array3D<u64>) -> bool {
+        const CAN_DEFER_MAPPING: i32 = 121;
+        const DEFERRED_MAPPING: u32 = 0x80;
+        let twin = Array3D {
+            flags: shape.flags | DEFERRED_MAPPING,
+            ..shape
+        };
+        read(|can| self.cuDeviceGetAttribute(can, CAN_DEFER_MAPPING, device)) == Ok(1)
+            && read(|array| self.cuArray3DCreate_v2(array, &twin))
+                .map(|array| self.cuArrayDestroy(array))
+                .is_err()
+    }
+
+    /// Whether work given to `stream` runs. It does not if the stream is capturing or invalid.
+    pub fn runs(&self, stream: Handle) -> bool {
+        read(|status| self.cuStreamIsCapturing(stream, status)) == Ok(0)
+    }
+
+    pub fn stream_device(&self, stream: Handle) -> Option<i32> {
+        let context = read(|context| self.cuStreamGetCtx(stream, context)).ok()?;
+        self.within(context, || self.current_device())?
+    }
+
+    /// Waits for a stream, but not for ever: its work may be waiting for this very thread.
+    pub fn drain(&self, stream: Handle) {
+        let deadline = Instant::now() + Duration::from_secs(10);
+        self.relaxed(|| {
+            while self.cuStreamQuery(stream) == NOT_READY {
+                if Instant::now() > deadline {
+                    return;
+                }
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            // A pool lets go only of what a synchronisation has shown to be idle.
+            self.cuStreamSynchronize(stream);
+        });
+    }
+
+    pub fn current_pool(&self, device: i32) -> Option<Handle> {
+        read(|pool| self.cuDeviceGetMemPool(pool, device)).ok()
+    }
+
+    pub fn default_pool(&self, device: i32) -> Option<Handle> {
+        read(|pool| self.cuDeviceGetDefaultMemPool(pool, device)).ok()
+    }
+
+    pub fn pool_reserved(&self, pool: Handle) -> Option<u64> {
+        const RESERVED_MEM_CURRENT: i32 = 5;
+        read(|bytes| self.cuMemPoolGetAttribute(pool, RESERVED_MEM_CURRENT, bytes)).ok()
+    }
+
+    pub fn graph_reserved(&self, device: i32) -> Option<u64> {
+        const RESERVED_MEM_CURRENT: i32 = 2;
+        read(|bytes| self.cuDeviceGetGraphMemAttribute(device, RESERVED_MEM_CURRENT, bytes)).ok()
+    }
+
+    /// The allocation nodes of a graph and of its children.
+    pub fn graph_allocations(&self, graph: Handle) -> Vec<AllocNode> {
+        const CHILD: i32 = 4;
+        const ALLOCATION: i32 = 10;
+        let (mut found, mut graphs) = (Vec::new(), vec![graph]);
+        while let Some(graph) = graphs.pop() {
+            let count = read(|count| self.cuGraphGetNodes(graph, std::ptr::null_mut(), count));
+            let mut nodes = vec![0; count.unwrap_or(0)];
+            let mut count = nodes.len();
+            if count == 0 || self.cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count) != OK {
+                continue;
+            }
+            for &node in nodes.iter().take(count) {
+                match read(|kind| self.cuGraphNodeGetType(node, kind)) {
+                    Ok(CHILD) => {
+                        graphs.extend(read(|g| self.cuGraphChildGraphNodeGetGraph(node, g)))
+                    }
+                    Ok(ALLOCATION) => {
+                        found.extend(read(|p| self.cuGraphMemAllocNodeGetParams(node, p)))
+                    }
+                    _ => {}
+                }
+            }
+        }
+        found
+    }
+}

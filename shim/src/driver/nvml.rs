@@ -1,0 +1,109 @@
+//! The NVML calls that the shim makes on its own account.
+
+use super::types::{Handle, NvmlMemory, NvmlMemoryV2, NvmlProcess};
+use super::{Code, NVML, OK, check, functions, read};
+use gpushare_protocol::uuid::Uuid;
+use std::ffi::CStr;
+
+const UNINITIALIZED: Code = 1;
+pub const INVALID_ARGUMENT: Code = 2;
+const INSUFFICIENT_SIZE: Code = 7;
+pub const FUNCTION_NOT_FOUND: Code = 13;
+
+functions! {
+    Nvml in NVML, else FUNCTION_NOT_FOUND;
+    nvmlInit_v2();
+    nvmlDeviceGetCount_v2(count: &mut u32);
+    nvmlDeviceGetHandleByIndex_v2(index: u32, device: &mut Handle);
+    nvmlDeviceGetHandleByUUID(uuid: *const u8, device: &mut Handle);
+    nvmlDeviceGetUUID(device: Handle, text: &mut [u8; 96], length: u32);
+    nvmlDeviceGetMemoryInfo(device: Handle, memory: &mut NvmlMemory);
+    nvmlDeviceGetMemoryInfo_v2(device: Handle, memory: &mut NvmlMemoryV2);
+    nvmlDeviceGetComputeRunningProcesses_v2(device: Handle, count: &mut u32, list: *mut NvmlProcess);
+    nvmlDeviceGetComputeRunningProcesses_v3(device: Handle, count: &mut u32, list: *mut NvmlProcess);
+}
+
+impl Nvml {
+    /// Loads and starts NVML for the rest of the process's life. The error is for the user.
+    pub fn start() -> Result<&'static Self, String> {
+        let nvml = NVML.load().then(Self::get).flatten().ok_or(
+            "libnvidia-ml.so.1 cannot be loaded; install NVIDIA's driver, and check it with \
+             `nvidia-smi`",
+        )?;
+        match nvml.nvmlInit_v2() {
+            OK => Ok(nvml),
+            code => Err(format!(
+                "NVML fails to start (error {code}); check it with `nvidia-smi`"
+            )),
+        }
+    }
+
+    /// The GPUs that this process can open, with `nvidia-smi`'s indexes.
+    pub fn listing(&self) -> Result<Vec<(u32, Uuid)>, Code> {
+        let open = |index| {
+            let device = read(|device| self.nvmlDeviceGetHandleByIndex_v2(index, device)).ok()?;
+            Some((index, self.uuid(device)?))
+        };
+        Ok((0..read(|count| self.nvmlDeviceGetCount_v2(count))?)
+            .filter_map(open)
+            .collect())
+    }
+
+    pub fn uuid(&self, device: Handle) -> Option<Uuid> {
+        let mut text = [0; 96];
+        check(self.nvmlDeviceGetUUID(device, &mut text, 96)).ok()?;
+        CStr::from_bytes_until_nul(&text)
+            .ok()?
+            .to_str()
+            .ok()?
+            .parse()
+            .ok()
+    }
+
+    pub fn device(&self, uuid: Uuid) -> Result<Handle, Code> {
+        let text = format!("{uuid}\0");
+        read(|device| self.nvmlDeviceGetHandleByUUID(text.as_ptr(), device))
+    }
+
+    /// The card's memory, less what the driver keeps for itself.
+    pub fn usable(&self, uuid: Uuid) -> Option<u64> {
+        let device = self.device(uuid).ok()?;
+        let mut memory = NvmlMemoryV2 {
+            version: 0x0200_0028,
+            ..Default::default()
+        };
+        match self.nvmlDeviceGetMemoryInfo_v2(device, &mut memory) {
+            OK => memory.total.checked_sub(memory.reserved),
+            _ => read(|memory| self.nvmlDeviceGetMemoryInfo(device, memory))
+                .ok()
+                .map(|m| m.total),
+        }
+    }
+
+    /// The processes on a GPU. `used` is `u64::MAX` where NVML cannot tell.
+    pub fn processes(&self, uuid: Uuid) -> Option<Vec<NvmlProcess>> {
+        let device = match self.device(uuid) {
+            // The app has shut NVML down once more than it started it.
+            Err(UNINITIALIZED) if self.nvmlInit_v2() == OK => self.device(uuid),
+            found => found,
+        };
+        let device = device.ok()?;
+        let mut room = 64;
+        for _ in 0..4 {
+            let mut list = vec![NvmlProcess::default(); room as usize];
+            let (mut count, out) = (room, list.as_mut_ptr());
+            let code = match self.nvmlDeviceGetComputeRunningProcesses_v3(device, &mut count, out) {
+                FUNCTION_NOT_FOUND => {
+                    self.nvmlDeviceGetComputeRunningProcesses_v2(device, &mut count, out)
+                }
+                code => code,
+            };
+            if code != INSUFFICIENT_SIZE {
+                list.truncate(count as usize);
+                return check(code).ok().map(|()| list);
+            }
+            room = count.clamp(room, 1 << 16) * 2;
+        }
+        None
+    }
+}

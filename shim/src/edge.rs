@@ -1,0 +1,184 @@
+//! Where C calls in: what every hook shares, and the macro that declares one.
+
+use crate::driver::{Code, Library, cuda};
+use crate::{process::Inside, session::Session, start};
+use std::ffi::{CStr, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+
+/// `CUDA_ERROR_UNKNOWN`, and `NVML_ERROR_UNKNOWN` too.
+const UNKNOWN: Code = 999;
+
+/// A pointer argument. Only a hook's C caller makes one, and it vouches, as it would to the
+/// driver, that the pointer is null or good for the length of the call.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Arg<T>(*mut T);
+
+impl<T: Copy> Arg<T> {
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    /// What the caller, or the driver's successful call, has put there.
+    #[inline]
+    pub fn get(self) -> Option<T> {
+        // SAFETY: see the type.
+        NonNull::new(self.0).map(|pointer| unsafe { pointer.read_unaligned() })
+    }
+
+    #[inline]
+    pub fn set(self, value: T) {
+        if let Some(pointer) = NonNull::new(self.0) {
+            // SAFETY: see the type.
+            unsafe { pointer.write_unaligned(value) };
+        }
+    }
+
+    /// The entries of an array that the caller says has `count` of them.
+    pub fn each(self, count: usize) -> impl Iterator<Item = T> {
+        let count = if self.is_null() { 0 } else { count };
+        (0..count).filter_map(move |index| Self(self.0.wrapping_add(index)).get())
+    }
+}
+
+/// A size or address: `u32` in the unsuffixed functions, `u64` in the `_v2` ones.
+pub trait Word: Copy + Default + Into<u64> {
+    /// The value, or the largest that fits.
+    fn capped(value: u64) -> Self;
+}
+
+impl Word for u32 {
+    fn capped(value: u64) -> Self {
+        value.try_into().unwrap_or(Self::MAX)
+    }
+}
+
+impl Word for u64 {
+    fn capped(value: u64) -> Self {
+        value
+    }
+}
+
+/// The real function, with the caller's own arguments.
+pub trait Call: Fn() -> Code + Copy {}
+impl<F: Fn() -> Code + Copy> Call for F {}
+
+/// One row of the table.
+pub struct Hook {
+    pub name: &'static CStr,
+    /// The shim's function.
+    pub own: *mut c_void,
+    library: &'static Library,
+    real: AtomicPtr<c_void>,
+    absent: AtomicBool,
+}
+
+// SAFETY: `own` is the address of a function.
+unsafe impl Sync for Hook {}
+
+impl Hook {
+    pub const fn new(library: &'static Library, name: &'static CStr, own: *mut c_void) -> Self {
+        Self {
+            name,
+            own,
+            library,
+            real: AtomicPtr::new(null_mut()),
+            absent: AtomicBool::new(false),
+        }
+    }
+
+    /// The driver's function, if the driver is loaded and has it.
+    #[inline]
+    pub fn real(&self) -> Option<NonNull<c_void>> {
+        NonNull::new(self.real.load(Acquire)).or_else(|| self.find())
+    }
+
+    #[cold]
+    fn find(&self) -> Option<NonNull<c_void>> {
+        if self.absent.load(Acquire) || !self.library.is_loaded() {
+            return None;
+        }
+        let found = self.library.symbol(self.name);
+        match found {
+            Some(real) => self.real.store(real.as_ptr(), Release),
+            None => self.absent.store(true, Release),
+        }
+        found
+    }
+}
+
+/// Runs a hook's logic. A call from inside the driver or the shim goes straight to the driver,
+/// and no panic unwinds into C.
+#[inline(always)]
+pub fn guarded(call: impl Call, logic: impl FnOnce() -> Code) -> Code {
+    Inside::enter(|| catch_unwind(AssertUnwindSafe(logic)).unwrap_or(UNKNOWN)).unwrap_or_else(call)
+}
+
+/// Runs logic that needs the session. Without one, a call that `takes` memory must not reach a
+/// driver that would grant it.
+#[inline(always)]
+pub fn in_session(
+    takes: bool,
+    call: impl Call,
+    logic: impl FnOnce(&'static Session) -> Code,
+) -> Code {
+    guarded(call, || {
+        match Session::get().ok_or(()).or_else(|()| start::late(takes)) {
+            Ok(session) => logic(session),
+            Err(start::Without::Forward) => call(),
+            Err(start::Without::Refuse) => cuda::NOT_INITIALIZED,
+        }
+    })
+}
+
+/// Declares a library's hooks: an export for each row, and a list for the lookups.
+///
+/// A row is `name(arguments) => role logic(values);`. The logic gets the values, and then the
+/// real call as a closure. The role says what comes before them:
+///
+/// | role | for a call that | the logic runs |
+/// | --- | --- | --- |
+/// | `takes` | can take memory | with the session; the call fails if gpushare failed to start |
+/// | `notes` | frees or reports | with the session, if there is one |
+/// | `plain` | needs no session | always |
+/// | `finds` | looks up functions | always, even inside another hook |
+macro_rules! hooks {
+    ($list:ident in $library:ident, else $missing:expr;
+     $($name:ident($($arg:ident: $type:ty),*) => $role:ident $($logic:ident)::+($($value:expr),*);)+) => {
+        $(#[allow(non_snake_case)]
+        mod $name {
+            use super::*;
+
+            pub static HOOK: Hook =
+                Hook::new(&$library, c_name(concat!(stringify!($name), "\0")), $name as *mut _);
+
+            #[unsafe(no_mangle)]
+            #[allow(clippy::too_many_arguments)]
+            unsafe extern "C" fn $name($($arg: $type),*) -> Code {
+                let Some(real) = HOOK.real() else { return $missing };
+                // SAFETY: the row follows NVIDIA's header.
+                let real: unsafe extern "C" fn($($type),*) -> Code = unsafe { std::mem::transmute(real) };
+                // SAFETY: these are the caller's own arguments.
+                let call = move || unsafe { real($($arg),*) };
+                hooks!(@$role call, $($logic)::+, $($value),*)
+            }
+        })+
+        pub static $list: &[&Hook] = &[$(&$name::HOOK),+];
+    };
+    (@takes $call:ident, $logic:path, $($value:expr),*) => {
+        $crate::edge::in_session(true, $call, |session| $logic(session, $($value,)* $call))
+    };
+    (@notes $call:ident, $logic:path, $($value:expr),*) => {
+        $crate::edge::in_session(false, $call, |session| $logic(session, $($value,)* $call))
+    };
+    (@plain $call:ident, $logic:path, $($value:expr),*) => {
+        $crate::edge::guarded($call, || $logic($($value,)* $call))
+    };
+    (@finds $call:ident, $logic:path, $($value:expr),*) => {
+        $logic($($value,)* $call)
+    };
+}
+pub(crate) use hooks;

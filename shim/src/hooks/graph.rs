@@ -1,0 +1,221 @@
+//! Graphs that allocate. They take their memory when uploaded or launched. A launch cannot be
+//! undone, so the shim uploads first, which takes the same memory and runs nothing.
+
+use super::pool::GROWTH;
+use crate::account::{Bid, Device, Need, Purpose};
+use crate::driver::types::{Handle, InstantiateParams};
+use crate::driver::{Code, OK};
+use crate::edge::{Arg, Call};
+use crate::{process::lock, session::Session};
+use gpushare_protocol::settings::MAX_SIZE;
+use rustc_hash::FxHashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+/// What a graph allocates on one device. It needs something between the two, as its allocations
+/// may reuse each other's memory.
+struct Appetite {
+    device: &'static Device,
+    largest: u64,
+    sum: u64,
+}
+
+/// The executable graphs that have allocation nodes.
+#[derive(Default)]
+pub struct Graphs {
+    appetites: Mutex<FxHashMap<Handle, Arc<[Appetite]>>>,
+    in_use: AtomicBool,
+}
+
+impl Graphs {
+    fn set(&self, exec: Handle, appetites: Arc<[Appetite]>) {
+        if appetites.is_empty() {
+            lock(&self.appetites).remove(&exec);
+        } else {
+            self.in_use.store(true, Relaxed);
+            lock(&self.appetites).insert(exec, appetites);
+        }
+    }
+
+    #[inline]
+    fn get(&self, exec: Handle) -> Option<Arc<[Appetite]>> {
+        self.in_use
+            .load(Relaxed)
+            .then(|| lock(&self.appetites).get(&exec).cloned())?
+    }
+}
+
+fn appetites(session: &'static Session, graph: Handle) -> Arc<[Appetite]> {
+    let nodes = session.cuda.graph_allocations(graph);
+    let on = |device: &'static Device| {
+        let here = nodes
+            .iter()
+            .filter(|node| node.pool.location.device() == Some(device.ordinal));
+        let sizes = here.map(|node| node.bytes.min(MAX_SIZE));
+        let sum = sizes
+            .clone()
+            .fold(0, |sum, size| (sum + size).min(MAX_SIZE));
+        Some(Appetite {
+            device,
+            largest: sizes.max()?,
+            sum,
+        })
+    };
+    session.devices.iter().filter_map(on).collect()
+}
+
+pub fn instantiate(
+    session: &'static Session,
+    out: Arg<Handle>,
+    graph: Handle,
+    call: impl Call,
+) -> Code {
+    let code = call();
+    if let Some(exec) = (code == OK).then(|| out.get()).flatten() {
+        session.graphs.set(exec, appetites(session, graph));
+    }
+    code
+}
+
+/// This form can upload too. `stream` says what its null stream means.
+pub fn instantiate_with(
+    session: &'static Session,
+    out: Arg<Handle>,
+    graph: Handle,
+    params: Arg<InstantiateParams>,
+    stream: fn(Handle) -> Handle,
+    call: impl Call,
+) -> Code {
+    const UPLOAD: u64 = 2;
+    const RESULT_ERROR: i32 = 1;
+    let Some(upload) = params
+        .get()
+        .filter(|params| params.flags & UPLOAD != 0 && !out.is_null())
+    else {
+        return instantiate(session, out, graph, call);
+    };
+    let code = match bid(session, &appetites(session, graph)) {
+        Ok(bids) => {
+            let code = instantiate(session, out, graph, call);
+            let Some(exec) = out.get().filter(|_| code == OK) else {
+                return code;
+            };
+            post(session, bids);
+            let code = submit(session, exec, stream(upload.upload_stream), || OK);
+            if code == OK {
+                return OK;
+            }
+            destroy(session, exec, || session.cuda.cuGraphExecDestroy(exec));
+            session.cuda.drain(stream(upload.upload_stream));
+            session
+                .devices
+                .iter()
+                .for_each(|device| session.trim_reserves(device));
+            out.set(0);
+            code
+        }
+        Err(code) => code,
+    };
+    let mut failed = upload;
+    failed.result = RESULT_ERROR;
+    params.set(failed);
+    code
+}
+
+pub fn update(session: &'static Session, exec: Handle, graph: Handle, call: impl Call) -> Code {
+    let code = call();
+    // An update keeps the topology, so a graph without allocations gains none.
+    if code == OK && session.graphs.get(exec).is_some() {
+        session.graphs.set(exec, appetites(session, graph));
+    }
+    code
+}
+
+pub fn destroy(session: &Session, exec: Handle, call: impl Call) -> Code {
+    let taken = lock(&session.graphs.appetites).remove(&exec);
+    let code = call();
+    if let Some(appetites) = taken.filter(|_| code != OK) {
+        session.graphs.set(exec, appetites);
+    }
+    code
+}
+
+type Bids = Vec<(&'static Device, Bid)>;
+
+fn bid(session: &'static Session, appetites: &[Appetite]) -> Result<Bids, Code> {
+    let on = |&Appetite {
+                  device,
+                  largest,
+                  sum,
+              }: &Appetite| {
+        let beyond_reserve =
+            |bytes: u64| bytes.saturating_sub(session.reserves.graph_charge(device));
+        let need = Need {
+            purpose: Purpose::Memory,
+            most: beyond_reserve(sum).next_multiple_of(GROWTH),
+            least: || beyond_reserve(largest),
+            doubtful: || false,
+        };
+        Ok((device, session.request(device, need, || OK)?))
+    };
+    appetites.iter().map(on).collect()
+}
+
+fn post(session: &Session, bids: Bids) {
+    bids.into_iter()
+        .for_each(|(device, bid)| session.post_graphs(device, Some(bid)));
+}
+
+/// An upload or a launch.
+#[inline]
+pub fn submit(session: &'static Session, exec: Handle, stream: Handle, call: impl Call) -> Code {
+    match session.graphs.get(exec) {
+        Some(appetites) if session.cuda.runs(stream) => {
+            upload_first(session, exec, stream, &appetites, &call)
+        }
+        _ => call(),
+    }
+}
+
+fn upload_first(
+    session: &'static Session,
+    exec: Handle,
+    stream: Handle,
+    appetites: &[Appetite],
+    call: &dyn Fn() -> Code,
+) -> Code {
+    let mut is_last_try = false;
+    loop {
+        let bids = match bid(session, appetites) {
+            Ok(bids) => bids,
+            Err(code) => return code,
+        };
+        let outcome = session.reserves.keeping_graphs(|| {
+            // If this fails, the real call will say why.
+            session.cuda.cuGraphUpload(exec, stream);
+            post(session, bids);
+            if let Some(over) = appetites
+                .iter()
+                .find(|appetite| !session.fits(appetite.device))
+            {
+                return Err(over);
+            }
+            let code = call();
+            appetites
+                .iter()
+                .for_each(|appetite| session.post_graphs(appetite.device, None));
+            Ok(code)
+        });
+        let over = match outcome {
+            Ok(code) => return code,
+            Err(over) => over,
+        };
+        session.cuda.drain(stream);
+        appetites
+            .iter()
+            .for_each(|appetite| session.relieve(appetite.device));
+        if std::mem::replace(&mut is_last_try, true) {
+            return session.refuse(over.device, Purpose::Memory, over.sum);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! NVML as the app sees it: its own GPUs, in its own order, each the size of its quota.
+//!
+//! Handles are the real ones, so lookups by UUID and bus id need no hook and also find hidden
+//! GPUs, which NCCL relies on.
+
+use super::report::Shown;
+use crate::driver::nvml::{INVALID_ARGUMENT, Nvml};
+use crate::driver::types::{Handle, NvmlMemory, NvmlMemoryV2};
+use crate::driver::{Code, OK};
+use crate::edge::{Arg, Call};
+use crate::{session::Session, start::Outlook};
+use gpushare_protocol::uuid::Uuid;
+
+/// Hooked only so that what NVML calls while it starts goes straight to the driver.
+pub fn init(call: impl Call) -> Code {
+    call()
+}
+
+fn view() -> Option<(&'static Nvml, Vec<Uuid>)> {
+    let nvml = Nvml::get()?;
+    Some((nvml, Outlook::for_nvml(nvml)?.view.clone()?))
+}
+
+pub fn count(out: Arg<u32>, call: impl Call) -> Code {
+    let code = call();
+    if let Some((_, view)) = (code == OK).then(view).flatten() {
+        out.set(view.len() as u32);
+    }
+    code
+}
+
+pub fn by_index(index: u32, out: Arg<Handle>, call: impl Call) -> Code {
+    let Some((nvml, view)) = (!out.is_null()).then(view).flatten() else {
+        return call();
+    };
+    let found = match view.get(index as usize) {
+        Some(uuid) => nvml.device(*uuid),
+        None => nvml.listing().and(Err(INVALID_ARGUMENT)),
+    };
+    found.map(|device| out.set(device)).err().unwrap_or(OK)
+}
+
+/// Hidden GPUs are numbered after the visible ones, so that no two share an index.
+pub fn index(device: Handle, out: Arg<u32>, call: impl Call) -> Code {
+    let code = call();
+    if let Some((nvml, view)) = (code == OK).then(view).flatten()
+        && let Some(uuid) = nvml.uuid(device)
+    {
+        let node = (!view.contains(&uuid))
+            .then(|| nvml.listing().ok())
+            .flatten()
+            .unwrap_or_default();
+        let hidden = node
+            .iter()
+            .map(|(_, uuid)| uuid)
+            .filter(|uuid| !view.contains(uuid));
+        if let Some(index) = view.iter().chain(hidden).position(|gpu| *gpu == uuid) {
+            out.set(index as u32);
+        }
+    }
+    code
+}
+
+/// What to show of a GPU and the app's use of it; `None` where it has no quota.
+fn shown(device: Handle, really_free: u64) -> Option<(Shown, u64)> {
+    let nvml = Nvml::get()?;
+    let outlook = Outlook::for_nvml(nvml).filter(|outlook| outlook.quotas())?;
+    let uuid = nvml.uuid(device)?;
+    let own = Session::get().and_then(|s| Some((s, s.devices.iter().find(|d| d.uuid == uuid)?)));
+    let (quota, used) = match own {
+        Some((session, device)) => (device.terms.quota().bytes()?, session.fresh_use(device)),
+        None => outlook.share(nvml, uuid)?,
+    };
+    let shown = Shown::new(quota, used, nvml.usable(uuid)?, really_free);
+    let used = used.min(shown.total - shown.free);
+    Some((shown, used))
+}
+
+pub fn memory(device: Handle, out: Arg<NvmlMemory>, call: impl Call) -> Code {
+    let code = call();
+    if code == OK
+        && let Some(real) = out.get()
+        && let Some((Shown { total, free }, _)) = shown(device, real.free)
+    {
+        out.set(NvmlMemory {
+            total,
+            free,
+            used: total - free,
+        });
+    }
+    code
+}
+
+/// Where the card lacks part of the quota, that part shows as reserved.
+pub fn memory_v2(device: Handle, out: Arg<NvmlMemoryV2>, call: impl Call) -> Code {
+    let code = call();
+    if code == OK
+        && let Some(real) = out.get()
+        && let Some((Shown { total, free }, used)) = shown(device, real.free)
+    {
+        out.set(NvmlMemoryV2 {
+            total,
+            free,
+            used,
+            reserved: total - free - used,
+            ..real
+        });
+    }
+    code
+}

@@ -1,0 +1,83 @@
+//! The sizes that CUDA reports: the quota passes for the card.
+
+use crate::account::Device;
+use crate::driver::{Code, OK};
+use crate::edge::{Arg, Call, Word};
+use crate::session::Session;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Up to this many processes, each report asks the kernel whether the others still live.
+const FEW_PROCESSES: usize = 16;
+
+/// What an app is shown of a card. CUDA and NVML both go by this.
+pub struct Shown {
+    pub total: u64,
+    pub free: u64,
+}
+
+impl Shown {
+    /// Nothing is shown as free that the card itself lacks.
+    #[inline]
+    pub fn new(quota: u64, used: u64, usable: u64, really_free: u64) -> Self {
+        let total = quota.min(usable);
+        Self {
+            total,
+            free: quota.saturating_sub(used).min(really_free).min(total),
+        }
+    }
+}
+
+pub fn total<W: Word>(session: &Session, out: Arg<W>, ordinal: i32, call: impl Call) -> Code {
+    let code = call();
+    if let Some(device) = session.device(ordinal).filter(|_| code == OK) {
+        cap(out, device.terms.limit());
+    }
+    code
+}
+
+#[inline(always)]
+fn cap<W: Word>(out: Arg<W>, limit: u64) {
+    if out.get().is_some_and(|real| real.into() > limit) {
+        out.set(W::capped(limit));
+    }
+}
+
+#[inline(always)]
+pub fn info<W: Word>(session: &Session, free: Arg<W>, total: Arg<W>, call: impl Call) -> Code {
+    let code = call();
+    if code != OK {
+        return code;
+    }
+    let Some(device) = session.current_device() else {
+        return OK;
+    };
+    let Some(quota) = device.terms.quota().bytes() else {
+        return OK;
+    };
+    if let Some(really_free) = free.get().map(Into::into) {
+        // The 32-bit figure sticks at its largest value, and then says nothing of changes.
+        let is_settled = device.balance.load(Relaxed)
+            == really_free.wrapping_add(device.figures.held())
+            && really_free != W::capped(u64::MAX).into();
+        if !is_settled || (2..=FEW_PROCESSES).contains(&session.slots.used().len()) {
+            catch_up(session, device, is_settled, really_free);
+        }
+        let used = session.slots.held(device.entry);
+        free.set(W::capped(
+            Shown::new(quota, used, device.usable, really_free).free,
+        ));
+    }
+    cap(total, quota);
+    OK
+}
+
+#[cold]
+fn catch_up(session: &Session, device: &Device, is_settled: bool, really_free: u64) {
+    session.app.segment.reap(Some(session.slot));
+    if !is_settled {
+        session.measure(device, None, 0);
+        device
+            .balance
+            .store(really_free.wrapping_add(device.figures.held()), Relaxed);
+    }
+}

@@ -1,0 +1,28 @@
+//! Calls that take or free memory without saying how much: modules, libraries and limits.
+//!
+//! They are never refused. A module may as well be loaded lazily inside a launch, where it could
+//! not be, so such memory may pass the quota and the app then counts as over.
+
+use crate::driver::{Code, OK};
+use crate::{edge::Call, session::Session};
+
+pub fn may_change(session: &Session, call: impl Call) -> Code {
+    let code = call();
+    if code == OK {
+        measure_all(session);
+    }
+    code
+}
+
+/// Measures every device in use, now or, if that would slow the app, at the watcher's next round.
+pub fn measure_all(session: &Session) {
+    session.meter.if_affordable(|| {
+        for device in session
+            .devices
+            .iter()
+            .filter(|device| device.figures.held() > 0)
+        {
+            session.measure(device, None, 0);
+        }
+    });
+}

@@ -1,0 +1,226 @@
+//! Virtual memory management. Memory from `cuMemCreate` lives until its last handle is released
+//! and its last mapping is gone, in either order, so each of those holds an `Arc` of it.
+
+use crate::account::{Device, Need, Purpose, pages_for};
+use crate::driver::types::{ALLOCATION_PINNED, ArrayMapping, Placement};
+use crate::driver::{Code, OK};
+use crate::edge::{Arg, Call};
+use crate::{process::lock, session::Session};
+use gpushare_protocol::PAGE;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+struct Physical {
+    session: &'static Session,
+    device: &'static Device,
+    bytes: u64,
+    /// Whether another process, an array or a multicast team may hold it too.
+    lent: AtomicBool,
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        let lent = self.lent.load(Relaxed);
+        lock(&self.session.ledger).post(self.device, None, |books| match lent {
+            true => books.hand_over(false, self.bytes),
+            false => books.counted -= self.bytes,
+        });
+    }
+}
+
+/// Imported handles are in neither table: their memory is charged to its owner.
+#[derive(Default)]
+struct State {
+    /// One entry for each reference to the handle.
+    handles: FxHashMap<u64, Vec<Arc<Physical>>>,
+    /// By address, with the length.
+    mappings: BTreeMap<u64, (u64, Arc<Physical>)>,
+}
+
+#[derive(Default)]
+pub struct Vmm(Mutex<State>);
+
+impl Vmm {
+    fn get(&self, handle: u64) -> Option<Arc<Physical>> {
+        lock(&self.0).handles.get(&handle)?.last().cloned()
+    }
+
+    fn hold(&self, handle: u64, memory: Arc<Physical>) {
+        lock(&self.0)
+            .handles
+            .entry(handle)
+            .or_default()
+            .push(memory);
+    }
+}
+
+pub fn create(
+    session: &'static Session,
+    out: Arg<u64>,
+    size: u64,
+    props: Arg<Placement>,
+    flags: u64,
+    call: impl Call,
+) -> Code {
+    let Some(props) = props.get() else {
+        return call();
+    };
+    let Some(device) = props.location.device().and_then(|id| session.device(id)) else {
+        return call();
+    };
+    let bytes = pages_for(size);
+    let is_sound = props.kind == ALLOCATION_PINNED && flags == 0 && size.is_multiple_of(PAGE);
+    let doubtful = || !is_sound || out.is_null() || !(1..=device.usable).contains(&size);
+    let need = Need {
+        purpose: Purpose::Memory,
+        most: bytes,
+        least: || bytes,
+        doubtful,
+    };
+    let bid = match session.request(device, need, call) {
+        Ok(bid) => bid,
+        Err(code) => return code,
+    };
+    let handle = out.get().unwrap_or(0);
+    let overdrawn = lock(&session.ledger).post(device, Some(bid), |books| books.counted += bytes);
+    session.vmm.hold(
+        handle,
+        Arc::new(Physical {
+            session,
+            device,
+            bytes,
+            lent: false.into(),
+        }),
+    );
+    if overdrawn && !session.can_keep(device) {
+        out.set(0);
+        release(session, handle, || session.cuda.cuMemRelease(handle));
+        return session.refuse(device, Purpose::Memory, bytes);
+    }
+    OK
+}
+
+/// Makes a call that drops references, which the caller has taken out of the tables since the
+/// driver may reuse their keys at once. `put_back` gets them if the call fails.
+fn dropping<Key>(
+    session: &Session,
+    taken: Vec<(Key, Arc<Physical>)>,
+    put_back: impl FnMut((Key, Arc<Physical>)),
+    call: impl Call,
+) -> Code {
+    let shares: Vec<_> = taken
+        .iter()
+        .map(|(_, memory)| (memory.device, memory.bytes))
+        .collect();
+    let lent = taken.iter().any(|(_, memory)| memory.lent.load(Relaxed));
+    for (device, bytes) in &shares {
+        lock(&session.ledger).begin_change(device, *bytes);
+    }
+    let code = call();
+    if code == OK {
+        drop(taken);
+    } else {
+        taken.into_iter().for_each(put_back);
+    }
+    for (device, bytes) in &shares {
+        lock(&session.ledger).end_change(device, *bytes);
+    }
+    if lent {
+        super::unseen::measure_all(session);
+    }
+    code
+}
+
+pub fn release(session: &Session, handle: u64, call: impl Call) -> Code {
+    let mut state = lock(&session.vmm.0);
+    let taken = state.handles.get_mut(&handle).and_then(Vec::pop);
+    if state.handles.get(&handle).is_some_and(Vec::is_empty) {
+        state.handles.remove(&handle);
+    }
+    drop(state);
+    let taken = taken.map(|memory| (handle, memory)).into_iter().collect();
+    dropping(
+        session,
+        taken,
+        |(handle, memory)| session.vmm.hold(handle, memory),
+        call,
+    )
+}
+
+pub fn retain(session: &Session, out: Arg<u64>, address: u64, call: impl Call) -> Code {
+    let state = lock(&session.vmm.0);
+    let mapping = state.mappings.range(..=address).next_back();
+    let memory = mapping
+        .filter(|(start, (size, _))| address - **start < *size)
+        .map(|(_, m)| m.1.clone());
+    drop(state);
+    let code = call();
+    if let Some((memory, handle)) = memory
+        .filter(|_| code == OK)
+        .and_then(|m| Some((m, out.get()?)))
+    {
+        session.vmm.hold(handle, memory);
+    }
+    code
+}
+
+pub fn map(session: &Session, address: u64, size: u64, handle: u64, call: impl Call) -> Code {
+    let memory = session.vmm.get(handle);
+    let code = call();
+    if let Some(memory) = memory.filter(|_| code == OK) {
+        lock(&session.vmm.0)
+            .mappings
+            .insert(address, (size, memory));
+    }
+    code
+}
+
+/// One call may cover several mappings.
+pub fn unmap(session: &Session, address: u64, size: u64, call: impl Call) -> Code {
+    let mut state = lock(&session.vmm.0);
+    let range = state.mappings.range(address..address.saturating_add(size));
+    let starts: Vec<u64> = range.map(|(start, _)| *start).collect();
+    let take = |start| {
+        state
+            .mappings
+            .remove(&start)
+            .map(|(size, memory)| ((start, size), memory))
+    };
+    let taken = starts.into_iter().filter_map(take).collect();
+    drop(state);
+    let put_back =
+        |((start, size), memory)| _ = lock(&session.vmm.0).mappings.insert(start, (size, memory));
+    dropping(session, taken, put_back, call)
+}
+
+fn mark_lent(session: &Session, handle: u64) {
+    session
+        .vmm
+        .get(handle)
+        .inspect(|memory| memory.lent.store(true, Relaxed));
+}
+
+/// A call that gives somebody else a reference, whose end the shim will not see.
+pub fn lend(session: &Session, handle: u64, call: impl Call) -> Code {
+    let code = call();
+    if code == OK {
+        mark_lent(session, handle);
+    }
+    code
+}
+
+pub fn map_arrays(session: &Session, list: Arg<ArrayMapping>, count: u32, call: impl Call) -> Code {
+    const MAP: i32 = 1;
+    let code = call();
+    if code == OK {
+        for mapping in list
+            .each(count as usize)
+            .filter(|mapping| mapping.operation == MAP)
+        {
+            mark_lent(session, mapping.handle);
+        }
+    }
+    code
+}

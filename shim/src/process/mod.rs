@@ -1,0 +1,131 @@
+//! Living in somebody else's process: its threads, forks, signals and environment.
+
+pub mod environment;
+pub mod fork;
+pub mod signals;
+
+use crate::start::App;
+use rustc_hash::FxHashSet;
+use std::cell::Cell;
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks without a panic of its own: a fault in one call must not fail every later one.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A global reference that is read and replaced without a lock, so that a forked child can.
+pub struct Global<T>(AtomicPtr<T>);
+
+impl<T: Sync> Global<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(null_mut()))
+    }
+
+    #[inline]
+    pub fn get(&self) -> Option<&'static T> {
+        // SAFETY: only null and `&'static T` are ever stored.
+        unsafe { self.0.load(Acquire).as_ref() }
+    }
+
+    pub fn set(&self, value: Option<&'static T>) {
+        self.0.store(
+            value.map_or(null_mut(), |value| (&raw const *value).cast_mut()),
+            Release,
+        );
+    }
+
+    /// Stores `value` unless there is one; whether it did.
+    fn fill(&self, value: &'static T) -> bool {
+        let value = (&raw const *value).cast_mut();
+        self.0
+            .compare_exchange(null_mut(), value, AcqRel, Acquire)
+            .is_ok()
+    }
+}
+
+/// Leaks a value that lives as long as the process.
+pub fn forever<T>(value: T) -> &'static T {
+    Box::leak(Box::new(value))
+}
+
+/// What a forked child must not inherit, apart from the session. The child starts a new one, so
+/// it never meets a lock that a vanished thread holds.
+#[derive(Default)]
+pub struct Process {
+    /// Held while the process joins its app or initialises CUDA.
+    pub starting: Mutex<()>,
+    /// Set once a start has failed: the app must then get no memory.
+    pub failed: AtomicBool,
+    pub said: Mutex<FxHashSet<String>>,
+}
+
+static PROCESS: Global<Process> = Global::new();
+/// The app that this process has joined.
+pub static APP: Global<App> = Global::new();
+
+impl Process {
+    pub fn get() -> &'static Self {
+        loop {
+            if let Some(process) = PROCESS.get() {
+                return process;
+            }
+            fork::watch();
+            PROCESS.fill(forever(Self::default()));
+        }
+    }
+}
+
+static ASIDE: AtomicBool = AtomicBool::new(false);
+
+/// Makes the shim inert. `gpushare` itself calls this, since it must see the true cards.
+#[unsafe(no_mangle)]
+extern "C" fn gpushare_stand_aside() {
+    ASIDE.store(true, Relaxed);
+}
+
+pub fn stands_aside() -> bool {
+    ASIDE.load(Relaxed)
+}
+
+/// Marks a thread as being inside the shim.
+pub struct Inside;
+
+impl Inside {
+    /// Runs `work`, which must not unwind, unless the thread is already inside.
+    #[inline(always)]
+    pub fn enter<T>(work: impl FnOnce() -> T) -> Option<T> {
+        thread_local!(static INSIDE: Cell<bool> = const { Cell::new(false) });
+        if INSIDE.replace(true) {
+            return None;
+        }
+        let result = work();
+        INSIDE.set(false);
+        Some(result)
+    }
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = {
+    extern "C" fn at_load() {
+        environment::note();
+    }
+    at_load
+};
+
+/// Later than `atexit` handlers, which may still use the GPU.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = {
+    extern "C" fn at_exit() {
+        if let Some(app) = APP.get().filter(|app| app.pid == std::process::id()) {
+            app.segment.leave();
+        }
+    }
+    at_exit
+};

@@ -1,0 +1,237 @@
+//! This process's membership of its app: the segment, and what it asks of the daemon.
+
+use super::{Failure, Outlook};
+use crate::driver::{cuda, nvml::Nvml};
+use crate::log;
+use crate::process::{APP, forever, lock};
+use gpushare_protocol::client::Connection;
+use gpushare_protocol::folder::{Folder, own_uid};
+use gpushare_protocol::message::{AppReply, AppRequest, Start};
+use gpushare_protocol::segment::{Description, Segment};
+use gpushare_protocol::settings::{BadSetting, LogLevel, Settings};
+use gpushare_protocol::{name::AppName, uuid::Uuid};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+/// How long the daemon may take over one reply.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// How long a silent daemon is then left alone, so that an app does not wait at every step.
+const SHUN: Duration = Duration::from_secs(10);
+
+pub struct App {
+    pub name: AppName,
+    pub segment: Segment,
+    /// The process that joined.
+    pub pid: u32,
+    settings: Settings,
+    folder: Folder,
+    view: Mutex<Option<Vec<Uuid>>>,
+    silent_since: Mutex<Option<Instant>>,
+}
+
+impl App {
+    /// Joins the app, or keeps the membership that an earlier call took under the same settings.
+    /// The caller holds [`crate::process::Process::starting`].
+    fn join(outlook: &Outlook) -> Result<&'static Self, Failure> {
+        let (settings, folder) = (&outlook.settings, &outlook.folder);
+        let mut placement = Vec::new();
+        if let Some(earlier) = APP.get() {
+            if earlier.settings == *settings && earlier.folder == *folder {
+                return Ok(earlier);
+            }
+            // An NVML call fixes no setting, but the GPUs that it has shown stay the app's.
+            if earlier.settings.request.gpus == settings.request.gpus {
+                placement = earlier.segment.layout().placement();
+            }
+            earlier.segment.leave();
+        }
+
+        let words: Vec<_> = std::env::args_os()
+            .map(|w| w.to_string_lossy().into_owned())
+            .collect();
+        let program = words.first().map_or("", String::as_str);
+        let name = settings
+            .app
+            .clone()
+            .unwrap_or_else(|| AppName::generate(program));
+        let (named, request) = (settings.app.is_some(), settings.request.clone());
+        let description = Description {
+            named,
+            command: words.join(" "),
+            request,
+        };
+        let segment = Segment::join(folder, &name, &description).or_else(|error| {
+            let bad = |consequence| {
+                let problem =
+                    format!("{error}, so {consequence}; name a folder that you can write");
+                BadSetting::new("GPUSHARE_DIR", folder.path().display(), problem)
+            };
+            let refuse = |line| Failure::new(cuda::OPERATING_SYSTEM, line);
+            if error.kind() == std::io::ErrorKind::InvalidData {
+                let fix = "end its processes, or use another GPUSHARE_APP";
+                return Err(refuse(format!(
+                    "cannot join app \"{name}\": {error}; {fix}"
+                )));
+            }
+            if named {
+                return Err(refuse(
+                    bad("the app's processes cannot share their quota").to_string(),
+                ));
+            }
+            // A process that is an app of its own can keep to its quota alone.
+            log::once(bad("the quota holds but no daemon can see or change it"));
+            Segment::private(description.clone()).map_err(|error| refuse(error.to_string()))
+        })?;
+        if !placement.is_empty() && segment.layout().placement().is_empty() {
+            segment.layout().set_placement(&placement);
+        }
+        let app = forever(Self {
+            name,
+            segment,
+            pid: std::process::id(),
+            settings: settings.clone(),
+            folder: folder.clone(),
+            view: Mutex::default(),
+            silent_since: Mutex::default(),
+        });
+        APP.set(Some(app));
+        Ok(app)
+    }
+
+    /// Starts a process that has no `GPUSHARE_GPUS`, and sees `devices` in CUDA.
+    pub(super) fn register(
+        outlook: &Outlook,
+        devices: &[Uuid],
+        nvml: Option<&Nvml>,
+    ) -> Result<&'static Self, Failure> {
+        let app = Self::join(outlook)?;
+        let reachable = match nvml.map(Nvml::listing) {
+            Some(Ok(node)) => node.into_iter().map(|(_, uuid)| uuid).collect(),
+            _ => devices.into(),
+        };
+        app.admit(reachable, Some(devices.into()))?;
+        Ok(app)
+    }
+
+    /// Starts a process that has `GPUSHARE_GPUS`, and gives the GPUs that it is to see.
+    pub(super) fn place(
+        outlook: &Outlook,
+        nvml: &Nvml,
+    ) -> Result<(&'static Self, Vec<Uuid>), Failure> {
+        let node = nvml.listing().map_err(|code| {
+            outlook.bad_gpus(format!(
+                "NVML lists no GPUs (error {code}); check `nvidia-smi`"
+            ))
+        })?;
+        let named = outlook
+            .settings
+            .request
+            .gpus
+            .as_ref()
+            .map(|choice| choice.resolve(&node));
+        let named = named
+            .transpose()
+            .map_err(|problem| outlook.bad_gpus(problem))?
+            .flatten();
+        let app = Self::join(outlook)?;
+        if let Some(view) = app.view() {
+            return Ok((app, view));
+        }
+        let given = app.admit(node.iter().map(|(_, uuid)| *uuid).collect(), named.clone())?;
+        let view = given
+            .or(named)
+            .or_else(|| outlook.view_of(&app.segment, &node))
+            .ok_or_else(|| {
+                outlook.bad_gpus(
+                "only a daemon can choose, and none answers; start the app with `gpushare run`, \
+                 start `gpushare daemon`, or name a GPU",
+            )
+            })?;
+        *lock(&app.view) = Some(view.clone());
+        Ok((app, view))
+    }
+
+    /// The GPUs that this process has been given.
+    pub(super) fn view(&self) -> Option<Vec<Uuid>> {
+        lock(&self.view).clone()
+    }
+
+    /// Announces the process to the daemon, which may answer with a view.
+    fn admit(
+        &self,
+        reachable: Vec<Uuid>,
+        devices: Option<Vec<Uuid>>,
+    ) -> Result<Option<Vec<Uuid>>, Failure> {
+        let request = self.settings.request.clone();
+        let wait = request.wait;
+        match self.ask(&AppRequest::Start(Start {
+            app: self.name.clone(),
+            request,
+            reachable,
+            devices,
+        })) {
+            Some(AppReply::Started { view, notes }) => {
+                notes.iter().for_each(log::once);
+                Ok(view)
+            }
+            Some(AppReply::Refused { message }) => Err(Failure::new(cuda::NO_DEVICE, message)),
+            _ => {
+                let was_admitted = self.segment.layout().gpus[0].uuid().is_some();
+                if let Some(wait) = wait.filter(|_| !was_admitted) {
+                    let problem = "only a daemon keeps a queue, and none answers; start the app \
+                                   with `gpushare run`, start `gpushare daemon`, or unset this";
+                    return Err(BadSetting::new("GPUSHARE_WAIT", wait, problem).into());
+                }
+                // With no daemon, nobody else clears up after killed apps.
+                Segment::sweep(&self.folder, own_uid());
+                Ok(None)
+            }
+        }
+    }
+
+    /// Asks for leave to use a GPU. `None` if no daemon answers.
+    pub fn enter(&self, gpu: Uuid) -> Option<Result<(), String>> {
+        match self.ask(&AppRequest::Enter {
+            app: self.name.clone(),
+            gpu,
+        })? {
+            AppReply::Entered => Some(Ok(())),
+            AppReply::Refused { message } => Some(Err(message)),
+            _ => None,
+        }
+    }
+
+    /// The daemon's last reply; `None` if there is no daemon or it does not answer.
+    fn ask(&self, request: &AppRequest) -> Option<AppReply> {
+        let shunned = lock(&self.silent_since).is_some_and(|since| since.elapsed() < SHUN);
+        if shunned || self.segment.path().is_none() {
+            return None;
+        }
+        let converse = || {
+            let Some(mut daemon) = Connection::open(&self.folder, PATIENCE)? else {
+                log::say(LogLevel::Debug, "no daemon is running");
+                return Ok(None);
+            };
+            daemon.send(request)?;
+            loop {
+                match daemon.receive()? {
+                    AppReply::Queued { position, reason } => log::once_about(
+                        &format!("position {position}"),
+                        format_args!("waiting, number {position} in the queue: {reason}"),
+                    ),
+                    reply => return Ok(Some(reply)),
+                }
+            }
+        };
+        converse().unwrap_or_else(|error: std::io::Error| {
+            *lock(&self.silent_since) = Some(Instant::now());
+            let line = format!(
+                "the daemon at {} does not answer ({error}); going on without it, and any quota \
+                 still holds",
+                self.folder.socket().display()
+            );
+            log::once_about("silent daemon", line);
+            None
+        })
+    }
+}

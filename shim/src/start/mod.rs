@@ -1,0 +1,245 @@
+//! Starting up: from settings to a session, at `cuInit`.
+
+mod app;
+mod outlook;
+mod quotas;
+mod visible;
+
+pub use app::App;
+pub use outlook::Outlook;
+
+use crate::account::{Device, Meter};
+use crate::driver::cuda::{self, Card, Cuda};
+use crate::driver::{CUDA, Code, OK, nvml::Nvml};
+use crate::process::{self, Process, environment, forever, lock};
+use crate::session::{SESSION, Session};
+use crate::{edge::Call, log};
+use gpushare_protocol::settings::{BadSetting, Feature, LogLevel};
+use gpushare_protocol::{MAX_GPUS, uuid::Uuid};
+use std::sync::TryLockError;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+/// Why a start failed: the code for the app and, unless the driver refused, a line for the user.
+pub struct Failure(Code, Option<String>);
+
+impl Failure {
+    fn new(code: Code, line: impl ToString) -> Self {
+        Self(code, Some(line.to_string()))
+    }
+
+    fn report(self) -> Code {
+        self.1.inspect(|line| log::once(line));
+        self.0
+    }
+}
+
+impl From<BadSetting> for Failure {
+    fn from(bad: BadSetting) -> Self {
+        Self::new(cuda::INVALID_VALUE, bad)
+    }
+}
+
+impl From<Code> for Failure {
+    fn from(code: Code) -> Self {
+        Self(code, None)
+    }
+}
+
+/// The answer of a hook whose function the driver does not supply.
+#[cold]
+pub fn no_driver() -> Code {
+    if CUDA.is_loaded() {
+        return cuda::NOT_FOUND;
+    }
+    log::once(
+        "the program calls CUDA, but libcuda.so.1 is not loaded; install NVIDIA's driver, and \
+         check it with `nvidia-smi`",
+    );
+    cuda::NO_DEVICE
+}
+
+/// `cuInit`. A start that failed is tried afresh, since the app may have corrected its settings.
+pub fn init(flags: u32, call: impl Call) -> Code {
+    if flags != 0 || process::stands_aside() || Outlook::fixed().is_some() {
+        return call();
+    }
+    // Before the lock, as it needs the loader's.
+    let Some(cuda) = Cuda::get() else {
+        return call();
+    };
+    let process = Process::get();
+    let _starting = lock(&process.starting);
+    if Outlook::fixed().is_some() {
+        return call();
+    }
+    start(cuda, &call).map_or_else(|failure| fail(process, failure), |()| OK)
+}
+
+fn fail(process: &Process, failure: Failure) -> Code {
+    process.failed.store(true, Relaxed);
+    failure.report()
+}
+
+/// What to do with a call when there is no session.
+pub enum Without {
+    Forward,
+    Refuse,
+}
+
+/// Finds the session for a call that came without one. Mostly the driver is not initialised and
+/// will say so. But a library that bypasses the hooks may have called `cuInit`.
+#[cold]
+pub fn late(takes: bool) -> Result<&'static Session, Without> {
+    let unready = if takes {
+        Without::Refuse
+    } else {
+        Without::Forward
+    };
+    let pending = !process::stands_aside() && Outlook::fixed().is_none();
+    if let Some(cuda) = pending
+        .then(Cuda::get)
+        .flatten()
+        .filter(|cuda| cuda.is_initialised())
+    {
+        let process = Process::get();
+        // The wait is bounded: this may be a thread of the driver's, for which `cuInit` waits.
+        let deadline = Instant::now() + Duration::from_secs(if takes { 5 } else { 0 });
+        let _starting = loop {
+            match process.starting.try_lock() {
+                Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return Err(unready),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
+                held => break held,
+            }
+        };
+        if Outlook::fixed().is_none() {
+            if process.failed.load(Relaxed) {
+                return Err(unready);
+            }
+            if let Err(failure) = start(cuda, &|| OK) {
+                fail(process, failure);
+                return Err(unready);
+            }
+        }
+    }
+    Session::get().ok_or(Without::Forward)
+}
+
+fn start(cuda: &'static Cuda, real_init: &dyn Fn() -> Code) -> Result<(), Failure> {
+    let mut outlook = Outlook::read()?;
+    let disabled = outlook.settings.disabled.clone();
+    if disabled.has(Feature::All) {
+        crate::driver::check(real_init())?;
+        outlook.fix();
+        return Ok(());
+    }
+
+    let (app, cards, nvml) = if outlook.settings.request.gpus.is_some() {
+        let nvml = Nvml::start().map_err(|problem| outlook.bad_gpus(problem))?;
+        let (app, view) = App::place(&outlook, nvml)?;
+        let cards = init_on(cuda, real_init, &view, &outlook)?;
+        outlook.view = Some(view);
+        (app, cards, Some(nvml))
+    } else {
+        crate::driver::check(real_init())?;
+        let cards = cuda.cards()?;
+        let nvml = (!disabled.has(Feature::Nvml)).then(Nvml::start);
+        let nvml = nvml.and_then(|nvml| nvml.inspect_err(|why| log::say(LogLevel::Warn, why)).ok());
+        (App::register(&outlook, &uuids(&cards), nvml)?, cards, nvml)
+    };
+    outlook.settings.app = Some(app.name.clone());
+    let order = outlook.view.clone().unwrap_or_else(|| uuids(&cards));
+    quotas::propose(app, &outlook.settings.request, &order, &cards, nvml)?;
+
+    if outlook.quotas() {
+        let meter = Meter::new(nvml.filter(|_| !disabled.has(Feature::Nvml)));
+        SESSION.set(Some(forever(open_session(cuda, app, &cards, meter)?)));
+    }
+    outlook.fix();
+    Ok(())
+}
+
+fn uuids(cards: &[Card]) -> Vec<Uuid> {
+    cards.iter().map(|card| card.uuid).collect()
+}
+
+/// Initialises the driver with only `view` visible. Hiding GPUs from the driver itself also covers
+/// the private tables through which the CUDA runtime counts them.
+fn init_on(
+    cuda: &Cuda,
+    real_init: &dyn Fn() -> Code,
+    view: &[Uuid],
+    outlook: &Outlook,
+) -> Result<Vec<Card>, Failure> {
+    let wanted = visible::select(view);
+    let list = wanted
+        .iter()
+        .map(Uuid::to_string)
+        .collect::<Vec<_>>()
+        .join(",");
+    let code = environment::with_variable(visible::VARIABLE, &list, real_init);
+    if wanted.is_empty() {
+        visible::explain_none(view.len());
+    }
+    crate::driver::check(code)?;
+    let cards = cuda.cards()?;
+    if uuids(&cards) != wanted {
+        return Err(outlook.bad_gpus(
+            "CUDA shows other GPUs, because one cannot be used or because something started the \
+             driver first; check `nvidia-smi`, or choose with CUDA_VISIBLE_DEVICES instead",
+        ));
+    }
+    Ok(cards)
+}
+
+fn too_many_gpus() -> Failure {
+    let line = format!(
+        "an app can use at most {MAX_GPUS} GPUs; choose fewer with GPUSHARE_GPUS or \
+         CUDA_VISIBLE_DEVICES"
+    );
+    Failure::new(cuda::NO_DEVICE, line)
+}
+
+fn open_session(
+    cuda: &'static Cuda,
+    app: &'static App,
+    cards: &[Card],
+    meter: Meter,
+) -> Result<Session, Failure> {
+    let slot = app.segment.take_slot().map_err(|error| {
+        let line = format!(
+            "this process cannot join app \"{}\": {error}; end some of its processes, or use \
+             another GPUSHARE_APP",
+            app.name
+        );
+        Failure::new(cuda::OPERATING_SYSTEM, line)
+    })?;
+    let device = |(card, ordinal)| Device::new(ordinal, card, app.segment.layout(), slot);
+    let devices = cards
+        .iter()
+        .zip(0..)
+        .map(device)
+        .collect::<Option<Vec<_>>>();
+    let devices = devices
+        .filter(|all| all.len() <= MAX_GPUS)
+        .ok_or_else(too_many_gpus)?;
+    for device in &devices {
+        log::say(
+            LogLevel::Info,
+            format_args!("app \"{}\": {}", app.name, device.describe()),
+        );
+    }
+    Ok(Session {
+        cuda,
+        app,
+        slots: app.segment.slots(),
+        slot,
+        devices,
+        meter,
+        ledger: Default::default(),
+        reserves: Default::default(),
+        arrays: Default::default(),
+        vmm: Default::default(),
+        graphs: Default::default(),
+    })
+}

@@ -1,0 +1,208 @@
+//! How the node is to look to this process: read afresh until `cuInit`, and fixed from then on.
+
+use super::{App, Failure, visible};
+use crate::driver::{cuda, nvml::Nvml};
+use crate::log;
+use crate::process::{self, Global, Process, environment, forever, lock};
+use gpushare_protocol::folder::{Folder, own_uid};
+use gpushare_protocol::segment::{Quota, Segment};
+use gpushare_protocol::settings::{BadSetting, Compute, Feature, Priority, Reuse, Settings};
+use gpushare_protocol::settings::{Disabled, GpuChoice, Weight};
+use gpushare_protocol::uuid::Uuid;
+use std::borrow::Cow;
+
+/// A forked child keeps it: it holds no lock and no mapping.
+static FIXED: Global<Outlook> = Global::new();
+
+/// Names that people guess. Ignoring one in silence would leave the app without its limit.
+const GUESSES: [(&str, &str); 7] = [
+    ("GPUSHARE_MEM", "GPUSHARE_MEMORY"),
+    ("GPUSHARE_MEMORY_LIMIT", "GPUSHARE_MEMORY"),
+    ("GPUSHARE_QUOTA", "GPUSHARE_MEMORY"),
+    ("GPUSHARE_VRAM", "GPUSHARE_MEMORY"),
+    ("GPUSHARE_GPU", "GPUSHARE_GPUS"),
+    ("GPUSHARE_DEVICES", "GPUSHARE_GPUS"),
+    ("GPUSHARE_NAME", "GPUSHARE_APP"),
+];
+
+#[derive(Clone)]
+pub struct Outlook {
+    pub settings: Settings,
+    pub folder: Folder,
+    /// The GPUs that the process sees, in order; `None` if nothing is hidden or renumbered.
+    pub view: Option<Vec<Uuid>>,
+}
+
+impl Outlook {
+    pub fn fixed() -> Option<&'static Self> {
+        FIXED.get()
+    }
+
+    /// The settings as they are now, with no view yet.
+    pub(super) fn read() -> Result<Self, BadSetting> {
+        let variables = environment::variables();
+        let mut settings = match variables.get::<Disabled>("GPUSHARE_DISABLE")? {
+            // It must get an app going whatever else is set.
+            Some(disabled) if disabled.has(Feature::All) => Settings {
+                disabled,
+                ..Settings::read(&variables).unwrap_or_default()
+            },
+            _ => Settings::read(&variables)?,
+        };
+        log::set_level(settings.log);
+        if settings.disabled.has(Feature::Remap) {
+            settings.request.gpus = None;
+        }
+        Ok(Self {
+            settings,
+            folder: Folder::find(&variables),
+            view: None,
+        })
+    }
+
+    /// Fixes the outlook, and tells the user of any setting that has no effect.
+    pub(super) fn fix(self) {
+        let (request, variables) = (&self.settings.request, environment::variables());
+        let is_set = |name: &str| variables.0.contains_key(name);
+        for (guess, name) in GUESSES
+            .into_iter()
+            .filter(|(g, name)| is_set(g) && !is_set(name))
+        {
+            log::once(format_args!(
+                "{guess} is not a setting and is ignored; did you mean {name}?"
+            ));
+        }
+        if !self.quotas() && request.memory.is_some() {
+            log::once("GPUSHARE_DISABLE has switched the quota off; unset it to have the quota");
+        }
+        let idle = [
+            (
+                "a weight",
+                request.weight.is_some_and(|weight| weight != Weight(100)),
+            ),
+            (
+                "a compute cap",
+                request.compute.is_some_and(|cap| cap != Compute::NONE),
+            ),
+            (
+                "a priority",
+                request
+                    .priority
+                    .is_some_and(|class| class != Priority::Normal),
+            ),
+            (
+                "memory reuse",
+                request.reuse.is_some_and(|reuse| reuse != Reuse::Off),
+            ),
+        ];
+        let idle: Vec<_> = idle
+            .into_iter()
+            .filter_map(|(what, set)| set.then_some(what))
+            .collect();
+        if !idle.is_empty() && !self.settings.disabled.has(Feature::All) {
+            log::once(format_args!(
+                "set, but of no effect in this release: {}",
+                idle.join(", ")
+            ));
+        }
+        FIXED.set(Some(forever(self)));
+    }
+
+    pub fn quotas(&self) -> bool {
+        !self.settings.disabled.has(Feature::Quota)
+    }
+
+    /// A failure to honour `GPUSHARE_GPUS`.
+    pub(super) fn bad_gpus(&self, problem: impl Into<String>) -> Failure {
+        let choice = self
+            .settings
+            .request
+            .gpus
+            .as_ref()
+            .map(GpuChoice::to_string);
+        let bad = BadSetting::new("GPUSHARE_GPUS", choice.unwrap_or_default(), problem);
+        Failure::new(cuda::NO_DEVICE, bad)
+    }
+
+    /// The outlook for an NVML call; `None` if NVML is to answer for itself. Looking registers no
+    /// app, unless one has to be placed for there to be an answer.
+    pub fn for_nvml(nvml: &Nvml) -> Option<Cow<'static, Self>> {
+        let shown = |outlook: &Self| !outlook.settings.disabled.has(Feature::Nvml);
+        if process::stands_aside() {
+            return None;
+        }
+        if let Some(fixed) = Self::fixed() {
+            return shown(fixed).then_some(Cow::Borrowed(fixed));
+        }
+        let mut outlook = Self::read()
+            .inspect_err(|bad| log::once(bad))
+            .ok()
+            .filter(shown)?;
+        if let Some(choice) = &outlook.settings.request.gpus {
+            let node = nvml.listing().ok()?;
+            let view = match choice.resolve(&node) {
+                Ok(Some(named)) => Ok(named),
+                Ok(None) => outlook.placed_view(nvml, &node),
+                Err(problem) => Err(outlook.bad_gpus(problem)),
+            };
+            outlook.view = Some(view.map_err(Failure::report).ok()?);
+        }
+        Some(Cow::Owned(outlook))
+    }
+
+    fn placed_view(&self, nvml: &Nvml, node: &[(u32, Uuid)]) -> Result<Vec<Uuid>, Failure> {
+        let joined = process::APP.get().and_then(App::view);
+        match joined.or_else(|| self.view_of(&self.peek()?, node)) {
+            Some(view) => Ok(view),
+            None => {
+                let _starting = lock(&Process::get().starting);
+                App::place(self, nvml).map(|(_, view)| view)
+            }
+        }
+    }
+
+    /// The view that follows from the placement in an app's segment, if it has one.
+    pub(super) fn view_of(&self, segment: &Segment, node: &[(u32, Uuid)]) -> Option<Vec<Uuid>> {
+        let chosen = Some(segment.layout().placement()).filter(|chosen| !chosen.is_empty())?;
+        let shows_all = self.settings.request.gpus == Some(GpuChoice::Any);
+        let others = node
+            .iter()
+            .map(|(_, uuid)| uuid)
+            .filter(|u| shows_all && !chosen.contains(u));
+        Some(chosen.iter().chain(others).copied().collect())
+    }
+
+    /// The app's segment, if it is running, without joining it.
+    fn peek(&self) -> Option<Segment> {
+        Segment::open(&self.folder, own_uid(), self.settings.app.as_ref()?).ok()?
+    }
+
+    /// The quota and the use on a GPU, for a process that has no session.
+    pub fn share(&self, nvml: &Nvml, uuid: Uuid) -> Option<(u64, u64)> {
+        let (mut memory, mut used) = (self.settings.request.memory.clone(), 0);
+        if let Some(segment) = self.peek() {
+            memory = memory.or_else(|| segment.description().request.memory.clone());
+            if let Some(entry) = segment.layout().find(uuid) {
+                segment.reap(None);
+                used = segment.slots().held(entry);
+                match segment.layout().gpus[entry].quota() {
+                    Quota::Unset => {}
+                    quota => return Some((quota.bytes()?, used)),
+                }
+            }
+        }
+        let memory = memory?;
+        // CUDA's order is unknown before `cuInit`. Bus order is the same among equal GPUs.
+        let order = self.view.clone().or_else(|| {
+            let node: Vec<_> = nvml
+                .listing()
+                .ok()?
+                .into_iter()
+                .map(|(_, uuid)| uuid)
+                .collect();
+            Some(visible::select(&node))
+        })?;
+        let position = order.iter().position(|gpu| *gpu == uuid)?;
+        Some((memory.at(position)?.bytes(nvml.usable(uuid)?)?, used))
+    }
+}
