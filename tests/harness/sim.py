@@ -238,7 +238,7 @@ class Machine:
         return sum(use.launches for use in self._uses(gpu, pids))
 
     def calls(self, pid: int | None = None) -> dict[str, int]:
-        """Calls that reached each export: all, or one process's CUDA calls from `cuInit` on."""
+        """Calls that reached each export: all, or one process's CUDA calls since `cuInit`."""
         return dict(self._ask("calls", pid=pid))
 
     def set(self, **options: Unpack[Options]) -> None:

@@ -16,6 +16,7 @@ use crate::pool::{Pool, PoolKey};
 use crate::space::{Physical, Space};
 use crate::stream::{Event, Stream};
 use crate::table::{Handle, Table};
+use crate::user_object::References;
 
 pub const MULTIPROCESSORS: u32 = 32;
 pub const THREADS_PER_MULTIPROCESSOR: u32 = 2048;
@@ -102,6 +103,7 @@ pub struct Driver {
     pub graphs: Table<Graph>,
     pub nodes: Table<Node>,
     pub execs: Table<Exec>,
+    pub user_objects: References,
     /// Shared blocks by ticket, so that the process holds each ticket once.
     shared: BTreeMap<u64, Weak<Block>>,
 }
@@ -143,6 +145,7 @@ impl Driver {
             graphs: Table::new(INVALID_VALUE),
             nodes: Table::new(INVALID_VALUE),
             execs: Table::new(INVALID_VALUE),
+            user_objects: References::default(),
             shared: BTreeMap::new(),
         }
     }

@@ -22,7 +22,10 @@ macro_rules! codes {
         pub fn describe(code: u32) -> Option<[&'static str; 2]> {
             match Error(code) {
                 Error(0) => Some(["CUDA_SUCCESS\0", "no error\0"]),
-                $($name => Some([concat!("CUDA_ERROR_", stringify!($name), "\0"), concat!($text, "\0")]),)*
+                $($name => Some([
+                    concat!("CUDA_ERROR_", stringify!($name), "\0"),
+                    concat!($text, "\0"),
+                ]),)*
                 _ => None,
             }
         }

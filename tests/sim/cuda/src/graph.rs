@@ -9,6 +9,7 @@ use crate::pool::STEP;
 use crate::space::{ALIGNMENT, Allocation, Origin};
 use crate::stream::{Work, now};
 use crate::table::Handle;
+use crate::user_object::References;
 
 const AUTO_FREE_ON_LAUNCH: u64 = 1;
 
@@ -55,12 +56,14 @@ pub struct Graph {
     pub nodes: Vec<Handle>,
     /// Whether it belongs to a node of another graph.
     pub is_child: bool,
+    pub user_objects: References,
 }
 
 pub struct Exec {
     pub graph: Handle,
     pub ops: std::rc::Rc<[Op]>,
     pub flags: u64,
+    pub _user_objects: References,
     pub idle_at: u64,
 }
 
@@ -170,6 +173,7 @@ impl Driver {
         let copy = self.graphs.add(Graph {
             nodes: Vec::new(),
             is_child,
+            user_objects: self.graphs.find(original)?.user_objects.clone(),
         });
         let mut copies = BTreeMap::new();
         for handle in self.graphs.find(original)?.nodes.clone() {

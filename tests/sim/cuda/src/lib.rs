@@ -13,7 +13,10 @@ macro_rules! api {
     (@each $call:ident [$($name:ident)+] $args:tt |$given:pat_param| $body:expr) => {
         $(api!(@one $call $name $args |$given| $body);)+
     };
-    (@one $call:ident $name:ident ($($arg:ident: $type:ty),* $(,)?) |$given:pat_param| $body:expr) => {
+    (
+        @one $call:ident $name:ident ($($arg:ident: $type:ty),* $(,)?)
+        |$given:pat_param| $body:expr
+    ) => {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($arg: $type),*) -> u32 {
             static EXPORT: gpusim::Export = gpusim::Export::new(stringify!($name));
@@ -47,6 +50,7 @@ mod api {
     mod pointer;
     mod pool;
     mod stream;
+    mod user_object;
     mod vmm;
 }
 mod array;
@@ -66,6 +70,7 @@ mod space;
 mod stream;
 mod table;
 mod transfer;
+mod user_object;
 mod visible;
 
 include!(concat!(env!("OUT_DIR"), "/unsupported.rs"));

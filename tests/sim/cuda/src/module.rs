@@ -243,7 +243,7 @@ impl Driver {
         let span = self
             .span(address, length, true)
             .ok()
-            .filter(|_| address % 4 == 0)
+            .filter(|_| address.is_multiple_of(4))
             .ok_or(ILLEGAL_ADDRESS)?;
         let mut buffer = vec![0; CHUNK.min(length) as usize];
         for (at, size) in span.steps(0, length) {

@@ -53,14 +53,12 @@ impl Machine {
     /// Counts a call and applies the faults that come before it. Returns the code to fail with.
     pub fn enter(&self, export: &Export, process: Option<&Process>) -> Option<u32> {
         self.state().calls[export.index()].add(1);
+        process.inspect(|process| process.count_call(export));
         self.meet_faults(export, process, false)
     }
 
     /// Applies the faults that come after a call. Returns the code to fail with.
     pub fn leave(&self, export: &Export, process: Option<&Process>) -> Option<u32> {
-        if let Some(process) = process {
-            process.slot.calls[export.index()].add(1);
-        }
         self.meet_faults(export, process, true)
     }
 

@@ -92,6 +92,10 @@ impl Process {
             .saturating_sub(self.machine.tally(gpu).used)
     }
 
+    pub(crate) fn count_call(&self, export: &Export) {
+        self.slot.calls[export.index()].add(1);
+    }
+
     pub fn context_opened(&self, gpu: usize) {
         self.slot.gpus[gpu].contexts.add(1);
     }

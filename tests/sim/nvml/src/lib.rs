@@ -15,7 +15,7 @@ macro_rules! api {
     (@each [$($name:ident)+] $args:tt |$machine:pat_param| $body:expr) => {
         $(api!(@one $name $args |$machine| $body);)+
     };
-    (@one $name:ident ($($arg:ident: $type:ty),*) |$machine:pat_param| $body:expr) => {
+    (@one $name:ident ($($arg:ident: $type:ty),* $(,)?) |$machine:pat_param| $body:expr) => {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($arg: $type),*) -> u32 {
             static EXPORT: gpusim::Export = gpusim::Export::new(stringify!($name));

@@ -128,7 +128,7 @@ fn map(d: &mut Call, info: &MapInfo, device: usize) -> Result {
                     && memory.usage & TILE_POOL != 0
                     && memory.place.device() == Some(device),
             )?;
-            valid(info.offset % TILE == 0 && info.offset < memory.block.size)?;
+            valid(info.offset.is_multiple_of(TILE) && info.offset < memory.block.size)?;
             memory.mappings += 1;
             d.arrays.edit(array)?.tiles.insert(part, info.memory)
         }
@@ -142,14 +142,20 @@ fn map(d: &mut Call, info: &MapInfo, device: usize) -> Result {
 }
 
 api! {
-    fn cuArrayCreate(out: Ptr<Handle>, given: Ptr<Flat<u32>>) |d| out.fill(|| create(d, flat(given.get()?)));
-    fn cuArrayCreate_v2(out: Ptr<Handle>, given: Ptr<Flat<u64>>) |d| out.fill(|| create(d, flat(given.get()?)));
+    fn cuArrayCreate(out: Ptr<Handle>, given: Ptr<Flat<u32>>) |d| {
+        out.fill(|| create(d, flat(given.get()?)))
+    };
+    fn cuArrayCreate_v2(out: Ptr<Handle>, given: Ptr<Flat<u64>>) |d| {
+        out.fill(|| create(d, flat(given.get()?)))
+    };
     fn cuArray3DCreate(out: Ptr<Handle>, given: Ptr<[u32; 6]>) |d| {
         let [width, height, depth, format, channels, flags] = given.get()?;
         let [width, height, depth] = [width, height, depth].map(u64::from);
         out.fill(|| create(d, Shape { width, height, depth, format, channels, flags }))
     };
-    fn cuArray3DCreate_v2(out: Ptr<Handle>, given: Ptr<Shape>) |d| out.fill(|| create(d, given.get()?));
+    fn cuArray3DCreate_v2(out: Ptr<Handle>, given: Ptr<Shape>) |d| {
+        out.fill(|| create(d, given.get()?))
+    };
     fn cuArrayDestroy(handle: Handle) |d| {
         let array = d.arrays.find(handle)?;
         valid(array.mipmap == 0)?;
@@ -192,18 +198,24 @@ api! {
     fn cuMipmappedArrayGetLevel(out: Ptr<Handle>, mipmap: Handle, level: u32) |d| {
         out.put(*d.mipmaps.find(mipmap)?.levels.get(level as usize).ok_or(INVALID_VALUE)?)
     };
-    fn cuMipmappedArrayGetMemoryRequirements(out: Ptr<Requirements>, mipmap: Handle, device: i32) |d| {
+    fn cuMipmappedArrayGetMemoryRequirements(
+        out: Ptr<Requirements>, mipmap: Handle, device: i32,
+    ) |d| {
         out.put(requirements(d, &d.mipmaps.find(mipmap)?.levels, device)?)
     };
     fn cuMipmappedArrayGetSparseProperties(out: Ptr<SparseProperties>, mipmap: Handle) |d| {
         out.put(sparse_properties(d, &d.mipmaps.find(mipmap)?.levels)?)
     };
 
-    fn cuMemMapArrayAsync / cuMemMapArrayAsync_ptsz(list: Ptr<MapInfo>, count: u32, given: Handle) |d| {
+    fn cuMemMapArrayAsync / cuMemMapArrayAsync_ptsz(
+        list: Ptr<MapInfo>, count: u32, given: Handle,
+    ) |d| {
         let stream = d.stream(given)?;
         d.refuse_if_captured(stream)?;
         valid(count > 0)?;
         let device = d.stream_device(stream)?;
-        list.list(count as usize)?.iter().try_for_each(|info| map(d, info, device))
+        list.list(count as usize)?
+            .iter()
+            .try_for_each(|info| map(d, info, device))
     };
 }

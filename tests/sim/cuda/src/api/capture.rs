@@ -95,7 +95,9 @@ fn info(
 
 api! {
     fn cuStreamBeginCapture / cuStreamBeginCapture_ptsz(given: Handle) |d| begin(d, given, 0, None);
-    fn cuStreamBeginCapture_v2 / cuStreamBeginCapture_v2_ptsz(given: Handle, mode: u32) |d| begin(d, given, mode, None);
+    fn cuStreamBeginCapture_v2 / cuStreamBeginCapture_v2_ptsz(given: Handle, mode: u32) |d| {
+        begin(d, given, mode, None)
+    };
     fn cuStreamBeginCaptureToGraph / cuStreamBeginCaptureToGraph_ptsz(
         given: Handle, graph: Handle, after: Ptr<Handle>, _edges: usize, count: usize, mode: u32,
     ) |d| {
@@ -111,23 +113,30 @@ api! {
     fn cuStreamIsCapturing / cuStreamIsCapturing_ptsz(given: Handle, status: Ptr<u32>) |d| {
         info(d, given, status, Ptr::NULL, Ptr::NULL).map(drop)
     };
-    fn cuStreamGetCaptureInfo / cuStreamGetCaptureInfo_ptsz(given: Handle, status: Ptr<u32>, id: Ptr<u64>) |d| {
+    fn cuStreamGetCaptureInfo / cuStreamGetCaptureInfo_ptsz(
+        given: Handle, status: Ptr<u32>, id: Ptr<u64>,
+    ) |d| {
         info(d, given, status, id, Ptr::NULL).map(drop)
     };
     fn cuStreamGetCaptureInfo_v2 / cuStreamGetCaptureInfo_v2_ptsz(
-        given: Handle, status: Ptr<u32>, id: Ptr<u64>, graph: Ptr<Handle>, after: Ptr<*const Handle>, count: Ptr<usize>,
-    ) |d| info(d, given, status, id, graph).map(|frontier| {
-        after.offer(frontier.as_ptr());
-        count.offer(frontier.len());
-    });
+        given: Handle, status: Ptr<u32>, id: Ptr<u64>, graph: Ptr<Handle>,
+        after: Ptr<*const Handle>, count: Ptr<usize>,
+    ) |d| {
+        info(d, given, status, id, graph).map(|frontier| {
+            after.offer(frontier.as_ptr());
+            count.offer(frontier.len());
+        })
+    };
     fn cuStreamGetCaptureInfo_v3 / cuStreamGetCaptureInfo_v3_ptsz(
-        given: Handle, status: Ptr<u32>, id: Ptr<u64>, graph: Ptr<Handle>, after: Ptr<*const Handle>,
-        edges: Ptr<usize>, count: Ptr<usize>,
-    ) |d| info(d, given, status, id, graph).map(|frontier| {
-        after.offer(frontier.as_ptr());
-        edges.offer(0);
-        count.offer(frontier.len());
-    });
+        given: Handle, status: Ptr<u32>, id: Ptr<u64>, graph: Ptr<Handle>,
+        after: Ptr<*const Handle>, edges: Ptr<usize>, count: Ptr<usize>,
+    ) |d| {
+        info(d, given, status, id, graph).map(|frontier| {
+            after.offer(frontier.as_ptr());
+            edges.offer(0);
+            count.offer(frontier.len());
+        })
+    };
     fn cuThreadExchangeStreamCaptureMode(mode: Ptr<u32>) |d| {
         mode.put(std::mem::replace(&mut d.thread().capture_mode, Mode::new(mode.get()?)?) as u32)
     };

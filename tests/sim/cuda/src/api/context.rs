@@ -96,12 +96,20 @@ api! {
         d.contexts.edit(handle)?.api_version = 3010;
         Ok(handle)
     });
-    fn cuCtxCreate_v2(out: Ptr<Handle>, flags: u32, device: i32) |d| out.fill(|| d.create_context(device, flags, &[]));
-    fn cuCtxCreate_v3(out: Ptr<Handle>, affinity: Ptr<Affinity>, count: i32, flags: u32, device: i32) |d| {
+    fn cuCtxCreate_v2(out: Ptr<Handle>, flags: u32, device: i32) |d| {
+        out.fill(|| d.create_context(device, flags, &[]))
+    };
+    fn cuCtxCreate_v3(
+        out: Ptr<Handle>, affinity: Ptr<Affinity>, count: i32, flags: u32, device: i32,
+    ) |d| {
         out.fill(|| create(d, affinity, count, flags, device))
     };
     fn cuCtxCreate_v4(out: Ptr<Handle>, params: Ptr<CreateParams>, flags: u32, device: i32) |d| {
-        let params = params.get().unwrap_or(CreateParams { affinity: Ptr::NULL, count: 0, graphics: 0 });
+        let params = params.get().unwrap_or(CreateParams {
+            affinity: Ptr::NULL,
+            count: 0,
+            graphics: 0,
+        });
         require(params.graphics == 0, NOT_SUPPORTED)?;
         out.fill(|| create(d, params.affinity, params.count, flags, device))
     };
@@ -148,7 +156,9 @@ api! {
         Ok(())
     };
 
-    fn cuCtxGetCurrent(out: Ptr<Handle>) |d| out.put(d.thread().contexts.last().copied().unwrap_or(0));
+    fn cuCtxGetCurrent(out: Ptr<Handle>) |d| {
+        out.put(d.thread().contexts.last().copied().unwrap_or(0))
+    };
     fn cuCtxSetCurrent(handle: Handle) |d| {
         let handle = Some(handle).filter(|handle| *handle != 0);
         handle.map_or(Ok(()), |handle| d.check_handle(handle))?;

@@ -162,13 +162,21 @@ api! {
         d.submit(0, work)
     };
     fn cuMemcpyAtoA(to: Handle, to_x: u32, from: Handle, from_x: u32, size: u32) |d| {
-        let work = copy(d.array_region(to, [to_x.into(), 0, 0])?, d.array_region(from, [from_x.into(), 0, 0])?, size);
+        let work = copy(
+            d.array_region(to, [to_x.into(), 0, 0])?,
+            d.array_region(from, [from_x.into(), 0, 0])?,
+            size,
+        );
         d.submit(0, work)
     };
     fn cuMemcpyAtoA_v2 / cuMemcpyAtoA_v2_ptds(
         to: Handle, to_x: u64, from: Handle, from_x: u64, size: u64,
     ) |d| {
-        let work = copy(d.array_region(to, [to_x, 0, 0])?, d.array_region(from, [from_x, 0, 0])?, size);
+        let work = copy(
+            d.array_region(to, [to_x, 0, 0])?,
+            d.array_region(from, [from_x, 0, 0])?,
+            size,
+        );
         d.submit(0, work)
     };
 

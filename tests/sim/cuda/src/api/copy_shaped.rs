@@ -203,16 +203,21 @@ api! {
     fn cuMemcpy2DAsync_v2 / cuMemcpy2DAsync_v2_ptsz(it: Ptr<Copy2D<u64>>, stream: Handle) |d| {
         flat(d, it.get()?).and_then(|work| d.submit(stream, work))
     };
-    fn cuMemcpy3D(it: Ptr<Copy3D<u32>>) |d| boxed(d, it.get()?).and_then(|work| d.submit_and_wait(work));
+    fn cuMemcpy3D(it: Ptr<Copy3D<u32>>) |d| {
+        boxed(d, it.get()?).and_then(|work| d.submit_and_wait(work))
+    };
     fn cuMemcpy3D_v2 / cuMemcpy3D_v2_ptds / cuMemcpy3DPeer / cuMemcpy3DPeer_ptds(
         it: Ptr<Copy3D<u64>>,
     ) |d| boxed(d, it.get()?).and_then(|work| d.submit_and_wait(work));
     fn cuMemcpy3DAsync(it: Ptr<Copy3D<u32>>, stream: Handle) |d| {
         boxed(d, it.get()?).and_then(|work| d.submit(stream, work))
     };
-    fn cuMemcpy3DAsync_v2 / cuMemcpy3DAsync_v2_ptsz / cuMemcpy3DPeerAsync / cuMemcpy3DPeerAsync_ptsz(
-        it: Ptr<Copy3D<u64>>, stream: Handle,
-    ) |d| boxed(d, it.get()?).and_then(|work| d.submit(stream, work));
+    fn cuMemcpy3DAsync_v2 / cuMemcpy3DAsync_v2_ptsz(it: Ptr<Copy3D<u64>>, stream: Handle) |d| {
+        boxed(d, it.get()?).and_then(|work| d.submit(stream, work))
+    };
+    fn cuMemcpy3DPeerAsync / cuMemcpy3DPeerAsync_ptsz(it: Ptr<Copy3D<u64>>, stream: Handle) |d| {
+        boxed(d, it.get()?).and_then(|work| d.submit(stream, work))
+    };
     fn cuMemcpy3DBatchAsync / cuMemcpy3DBatchAsync_ptsz(
         count: usize, ops: Ptr<BatchOp>, failed: Ptr<usize>, _flags: u64, stream: Handle,
     ) |d| {

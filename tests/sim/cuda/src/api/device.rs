@@ -41,7 +41,7 @@ fn attribute(gpu: &Gpu, attribute: i32) -> Result<u64> {
         15 | 19 | 31 | 41 | 78..=80 | 83 | 89..=91 | 95 | 96 | 99 => 1,
         // Virtual memory, descriptors, sparse and deferred arrays, pools, and those on the host.
         102 | 103 | 112 | 115 | 119 | 121 | 141 | 142 | 144 | 145 => 1,
-        1..=148 => 0,
+        _ if (1..=148).contains(&attribute) => 0,
         _ => return Err(INVALID_VALUE),
     })
 }
@@ -49,11 +49,15 @@ fn attribute(gpu: &Gpu, attribute: i32) -> Result<u64> {
 api! {
     fn cuDeviceGetCount(out: Ptr<i32>) |d| out.put(d.devices.len() as i32);
     fn cuDeviceGet(out: Ptr<i32>, ordinal: i32) |d| out.fill(|| d.device(ordinal).map(|_| ordinal));
-    fn cuDeviceGetName(out: Ptr<c_char>, room: i32, device: i32) |d| out.put_text(room, &d.gpu(device)?.name);
+    fn cuDeviceGetName(out: Ptr<c_char>, room: i32, device: i32) |d| {
+        out.put_text(room, &d.gpu(device)?.name)
+    };
     fn cuDeviceGetUuid / cuDeviceGetUuid_v2(out: Ptr<[u8; 16]>, device: i32) |d| {
         out.fill(|| d.gpu(device)?.uuid_bytes().ok_or(UNKNOWN))
     };
-    fn cuDeviceTotalMem(out: Ptr<u32>, device: i32) |d| out.fill(|| Ok(narrow(d.gpu(device)?.usable)));
+    fn cuDeviceTotalMem(out: Ptr<u32>, device: i32) |d| {
+        out.fill(|| Ok(narrow(d.gpu(device)?.usable)))
+    };
     fn cuDeviceTotalMem_v2(out: Ptr<u64>, device: i32) |d| out.fill(|| Ok(d.gpu(device)?.usable));
     fn cuDeviceGetAttribute(out: Ptr<i32>, which: i32, device: i32) |d| {
         out.fill(|| Ok(attribute(d.gpu(device)?, which)? as i32))

@@ -179,8 +179,17 @@ api! {
         out: Ptr<Handle>, graph: Handle, after: Ptr<Handle>, count: usize, it: Ptr<u32>,
     ) |d| Spot { out, graph, after, count }.add(d, |d| any(d, graph, it));
     fn cuGraphAddNode_v2(
-        out: Ptr<Handle>, graph: Handle, after: Ptr<Handle>, _edges: usize, count: usize, it: Ptr<u32>,
-    ) |d| Spot { out, graph, after, count }.add(d, |d| any(d, graph, it));
+        out: Ptr<Handle>, graph: Handle, after: Ptr<Handle>, _edges: usize, count: usize,
+        it: Ptr<u32>,
+    ) |d| {
+        Spot {
+            out,
+            graph,
+            after,
+            count,
+        }
+        .add(d, |d| any(d, graph, it))
+    };
 
     fn cuGraphGetNodes(graph: Handle, out: Ptr<Handle>, count: Ptr<usize>) |d| {
         put_nodes(&d.graphs.find(graph)?.nodes, out, count)
@@ -193,21 +202,34 @@ api! {
     fn cuGraphNodeGetDependencies(node: Handle, out: Ptr<Handle>, count: Ptr<usize>) |d| {
         put_nodes(&d.nodes.find(node)?.dependencies, out, count)
     };
-    fn cuGraphNodeGetDependencies_v2(node: Handle, out: Ptr<Handle>, edges: Ptr<u64>, count: Ptr<usize>) |d| {
+    fn cuGraphNodeGetDependencies_v2(
+        node: Handle, out: Ptr<Handle>, edges: Ptr<u64>, count: Ptr<usize>,
+    ) |d| {
         put_nodes(&d.nodes.find(node)?.dependencies, out, count)?;
         (0..count.get()?).for_each(|index| edges.at(index).offer(0));
         Ok(())
     };
     fn cuGraphNodeGetType(node: Handle, out: Ptr<u32>) |d| out.put(d.nodes.find(node)?.op.kind());
-    fn cuGraphChildGraphNodeGetGraph(node: Handle, out: Ptr<Handle>) |d| match d.nodes.find(node)?.op {
-        Op::Child(graph) => out.put(graph),
-        _ => Err(INVALID_VALUE),
-    };
-    fn cuGraphMemAllocNodeGetParams(node: Handle, out: Ptr<AllocParams>) |d| match d.nodes.find(node)?.op {
-        Op::Allocate { address, size, device } => {
-            out.put(AllocParams { properties: Properties::on_device(device), access: [0; 2], size, address })
+    fn cuGraphChildGraphNodeGetGraph(node: Handle, out: Ptr<Handle>) |d| {
+        match d.nodes.find(node)?.op {
+            Op::Child(graph) => out.put(graph),
+            _ => Err(INVALID_VALUE),
         }
-        _ => Err(INVALID_VALUE),
+    };
+    fn cuGraphMemAllocNodeGetParams(node: Handle, out: Ptr<AllocParams>) |d| {
+        match d.nodes.find(node)?.op {
+            Op::Allocate {
+                address,
+                size,
+                device,
+            } => out.put(AllocParams {
+                properties: Properties::on_device(device),
+                access: [0; 2],
+                size,
+                address,
+            }),
+            _ => Err(INVALID_VALUE),
+        }
     };
     fn cuGraphMemFreeNodeGetParams(node: Handle, out: Ptr<u64>) |d| match d.nodes.find(node)?.op {
         Op::Free(address) => out.put(address),

@@ -23,7 +23,9 @@ fn instantiate(d: &mut Call, graph: Handle, flags: u64) -> Result<Handle> {
     // A graph that allocates or frees can have one instance at a time.
     let second = ops.iter().any(Op::is_memory) && d.execs.values().any(|exec| exec.graph == graph);
     require(!second, NOT_SUPPORTED)?;
+    let _user_objects = d.graphs.find(graph)?.user_objects.clone();
     Ok(d.execs.add(Exec {
+        _user_objects,
         graph,
         ops: ops.into(),
         flags,
@@ -70,7 +72,9 @@ api! {
         outcome
     };
     fn cuGraphExecDestroy(exec: Handle) |d| d.execs.recycle(exec).map(drop);
-    fn cuGraphExecGetFlags(exec: Handle, out: Ptr<u64>) |d| out.put(d.execs.find(exec)?.flags & !UPLOAD);
+    fn cuGraphExecGetFlags(exec: Handle, out: Ptr<u64>) |d| {
+        out.put(d.execs.find(exec)?.flags & !UPLOAD)
+    };
     fn cuGraphUpload / cuGraphUpload_ptsz(exec: Handle, stream: Handle) |d| upload(d, exec, stream);
     fn cuGraphLaunch / cuGraphLaunch_ptsz(exec: Handle, given: Handle) |d| {
         uncaptured(d, given).and_then(|stream| d.launch_graph(exec, stream))

@@ -64,11 +64,14 @@ api! {
         d.device(device)?;
         out.put(resource(kind, MULTIPROCESSORS)?)
     };
-    fn cuCtxGetDevResource / cuGreenCtxGetDevResource(context: Handle, out: Ptr<Resource>, kind: u32) |d| {
+    fn cuCtxGetDevResource / cuGreenCtxGetDevResource(
+        context: Handle, out: Ptr<Resource>, kind: u32,
+    ) |d| {
         out.put(resource(kind, d.contexts.find(context)?.multiprocessors)?)
     };
     fn cuDevSmResourceSplitByCount(
-        out: Ptr<Resource>, groups: Ptr<u32>, input: Ptr<Resource>, remainder: Ptr<Resource>, _flags: u32, least: u32,
+        out: Ptr<Resource>, groups: Ptr<u32>, input: Ptr<Resource>, remainder: Ptr<Resource>,
+        _flags: u32, least: u32,
     ) |_| {
         let total = count_of(input.get()?)?;
         valid(least <= total)?;
@@ -77,22 +80,31 @@ api! {
             return groups.put(total / size);
         }
         let count = groups.get()?.min(total / size);
-        (0..count).try_for_each(|group| out.at(group as usize).put(resource(SM_RESOURCE, size)?))?;
+        (0..count)
+            .try_for_each(|group| out.at(group as usize).put(resource(SM_RESOURCE, size)?))?;
         remainder.offer(resource(SM_RESOURCE, total - count * size)?);
         groups.put(count)
     };
-    fn cuDevResourceGenerateDesc(out: Ptr<Handle>, resources: Ptr<Resource>, count: u32) |d| out.fill(|| {
-        valid(count > 0)?;
-        let total = resources.list(count as usize)?.into_iter().map(count_of).sum::<Result<u32>>()?;
-        Ok(d.descriptors.add(total))
-    });
-    fn cuGreenCtxCreate(out: Ptr<Handle>, descriptor: Handle, device: i32, flags: u32) |d| out.fill(|| {
-        let (device, count) = (d.device(device)?, *d.descriptors.find(descriptor)?);
-        valid(flags == 1)?;
-        let (handle, primary) = (new_handle(), d.retain_primary(device)?);
-        d.open_context(handle, primary, device, 0)?.multiprocessors = count;
-        Ok(handle)
-    });
+    fn cuDevResourceGenerateDesc(out: Ptr<Handle>, resources: Ptr<Resource>, count: u32) |d| {
+        out.fill(|| {
+            valid(count > 0)?;
+            let total = resources
+                .list(count as usize)?
+                .into_iter()
+                .map(count_of)
+                .sum::<Result<u32>>()?;
+            Ok(d.descriptors.add(total))
+        })
+    };
+    fn cuGreenCtxCreate(out: Ptr<Handle>, descriptor: Handle, device: i32, flags: u32) |d| {
+        out.fill(|| {
+            let (device, count) = (d.device(device)?, *d.descriptors.find(descriptor)?);
+            valid(flags == 1)?;
+            let (handle, primary) = (new_handle(), d.retain_primary(device)?);
+            d.open_context(handle, primary, device, 0)?.multiprocessors = count;
+            Ok(handle)
+        })
+    };
     fn cuGreenCtxDestroy(handle: Handle) |d| {
         let device = d.contexts.find(green(d, handle)?)?.device;
         d.close_context(handle);
@@ -100,13 +112,22 @@ api! {
     };
     fn cuCtxFromGreenCtx(out: Ptr<Handle>, handle: Handle) |d| out.put(green(d, handle)?);
     fn cuGreenCtxGetId(handle: Handle, out: Ptr<u64>) |d| out.put(green(d, handle)?);
-    fn cuGreenCtxStreamCreate(out: Ptr<Handle>, handle: Handle, flags: u32, priority: i32) |d| out.fill(|| {
-        let context = green(d, handle)?;
-        valid(flags == 1)?;
-        Ok(d.streams.add(Stream { context, non_blocking: true, priority, ..Stream::default() }))
-    });
+    fn cuGreenCtxStreamCreate(out: Ptr<Handle>, handle: Handle, flags: u32, priority: i32) |d| {
+        out.fill(|| {
+            let context = green(d, handle)?;
+            valid(flags == 1)?;
+            Ok(d.streams.add(Stream {
+                context,
+                non_blocking: true,
+                priority,
+                ..Stream::default()
+            }))
+        })
+    };
     fn cuStreamGetGreenCtx(stream: Handle, out: Ptr<Handle>) |d| out.put(contexts_of(d, stream)?.1);
-    fn cuStreamGetCtx_v2 / cuStreamGetCtx_v2_ptsz(stream: Handle, out: Ptr<Handle>, out_green: Ptr<Handle>) |d| {
+    fn cuStreamGetCtx_v2 / cuStreamGetCtx_v2_ptsz(
+        stream: Handle, out: Ptr<Handle>, out_green: Ptr<Handle>,
+    ) |d| {
         let (context, green) = contexts_of(d, stream)?;
         out.offer(context);
         out_green.offer(green);

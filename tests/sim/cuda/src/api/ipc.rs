@@ -129,12 +129,19 @@ fn pool_ticket(d: &mut Call, pool: Handle) -> Result<u64> {
 }
 
 api! {
-    fn cuIpcGetMemHandle(out: Ptr<Exported>, address: u64) |d| out.fill(|| {
-        d.current()?;
-        valid(matches!(d.space.find(address)?.1.origin, Origin::Heap(Class::Wide | Class::Narrow)))?;
-        export(d, address, 0)
-    });
-    fn cuIpcOpenMemHandle / cuIpcOpenMemHandle_v2(out: Ptr<u64>, exported: Exported, flags: u32) |d| {
+    fn cuIpcGetMemHandle(out: Ptr<Exported>, address: u64) |d| {
+        out.fill(|| {
+            d.current()?;
+            valid(matches!(
+                d.space.find(address)?.1.origin,
+                Origin::Heap(Class::Wide | Class::Narrow)
+            ))?;
+            export(d, address, 0)
+        })
+    };
+    fn cuIpcOpenMemHandle / cuIpcOpenMemHandle_v2(
+        out: Ptr<u64>, exported: Exported, flags: u32,
+    ) |d| {
         out.fill(|| open(d, exported, flags))
     };
     fn cuIpcCloseMemHandle(address: u64) |d| {
@@ -146,16 +153,22 @@ api! {
         Ok(())
     };
 
-    fn cuMemPoolExportPointer(out: Ptr<Exported>, address: u64) |d| out.fill(|| {
-        let Origin::Pool(pool, _) = d.space.find(address)?.1.origin else { return Err(INVALID_VALUE) };
-        let token = super::pool::token(d, pool)?;
-        let ticket = d.share(&token.0, token.1.device(), true)?.ticket;
-        export(d, address, ticket)
-    });
-    fn cuMemPoolImportPointer(out: Ptr<u64>, pool: Handle, exported: Ptr<Exported>) |d| out.fill(|| {
-        let exported = exported.get()?;
-        valid(d.pool(pool)?.imported && pool_ticket(d, pool)? == exported.pool)?;
-        let allocation = import(d, exported, Origin::PoolImport(pool))?;
-        d.space.place_loose(allocation)
-    });
+    fn cuMemPoolExportPointer(out: Ptr<Exported>, address: u64) |d| {
+        out.fill(|| {
+            let Origin::Pool(pool, _) = d.space.find(address)?.1.origin else {
+                return Err(INVALID_VALUE);
+            };
+            let token = super::pool::token(d, pool)?;
+            let ticket = d.share(&token.0, token.1.device(), true)?.ticket;
+            export(d, address, ticket)
+        })
+    };
+    fn cuMemPoolImportPointer(out: Ptr<u64>, pool: Handle, exported: Ptr<Exported>) |d| {
+        out.fill(|| {
+            let exported = exported.get()?;
+            valid(d.pool(pool)?.imported && pool_ticket(d, pool)? == exported.pool)?;
+            let allocation = import(d, exported, Origin::PoolImport(pool))?;
+            d.space.place_loose(allocation)
+        })
+    };
 }

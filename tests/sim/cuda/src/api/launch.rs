@@ -134,7 +134,9 @@ api! {
         let size = Size { grid: [gx, gy, gz], block: [bx, by, bz], shared };
         launch(d, function, Config { size, stream }, given, extra)
     };
-    fn cuLaunchKernelEx / cuLaunchKernelEx_ptsz(config: Ptr<Config>, function: Handle, given: Pointers, extra: Pointers) |d| {
+    fn cuLaunchKernelEx / cuLaunchKernelEx_ptsz(
+        config: Ptr<Config>, function: Handle, given: Pointers, extra: Pointers,
+    ) |d| {
         launch(d, function, config.get()?, given, extra)
     };
     fn cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz(
@@ -144,17 +146,28 @@ api! {
         let size = Size { grid: [gx, gy, gz], block: [bx, by, bz], shared };
         launch(d, function, Config { size, stream }, given, Ptr::NULL)
     };
-    fn cuLaunchCooperativeKernelMultiDevice(launches: Ptr<DeviceLaunch>, count: u32, flags: u32) |d| {
+    fn cuLaunchCooperativeKernelMultiDevice(
+        launches: Ptr<DeviceLaunch>, count: u32, flags: u32,
+    ) |d| {
         valid((1..=d.devices.len()).contains(&(count as usize)) && flags < 4)?;
         let launches = launches.list(count as usize)?;
-        launches.iter().try_for_each(|it| d.streams.find(it.stream).map(drop))?;
-        launches.into_iter().try_for_each(|DeviceLaunch { function, size, stream, parameters }| {
-            launch(d, function, Config { size, stream }, parameters, Ptr::NULL)
-        })
+        launches
+            .iter()
+            .try_for_each(|it| d.streams.find(it.stream).map(drop))?;
+        launches.into_iter().try_for_each(
+            |DeviceLaunch {
+                 function,
+                 size,
+                 stream,
+                 parameters,
+             }| { launch(d, function, Config { size, stream }, parameters, Ptr::NULL) },
+        )
     };
 
     fn cuLaunch(function: Handle) |d| launch_grid(d, function, 1, 1, 0);
-    fn cuLaunchGrid(function: Handle, width: i32, height: i32) |d| launch_grid(d, function, width, height, 0);
+    fn cuLaunchGrid(function: Handle, width: i32, height: i32) |d| {
+        launch_grid(d, function, width, height, 0)
+    };
     fn cuLaunchGridAsync(function: Handle, width: i32, height: i32, stream: Handle) |d| {
         launch_grid(d, function, width, height, stream)
     };
@@ -162,9 +175,15 @@ api! {
         d.functions.find(function)?;
         Size { grid: [1; 3], block: [x, y, z], shared: 0 }.check()
     };
-    fn cuFuncSetSharedSize / cuFuncSetCacheConfig / cuParamSetSize(function: Handle) |d| d.functions.find(function).map(drop);
-    fn cuParamSeti(function: Handle, offset: i32, value: u32) |d| set_parameter(d, function, offset, &value.to_ne_bytes());
-    fn cuParamSetf(function: Handle, offset: i32, value: f32) |d| set_parameter(d, function, offset, &value.to_ne_bytes());
+    fn cuFuncSetSharedSize / cuFuncSetCacheConfig / cuParamSetSize(function: Handle) |d| {
+        d.functions.find(function).map(drop)
+    };
+    fn cuParamSeti(function: Handle, offset: i32, value: u32) |d| {
+        set_parameter(d, function, offset, &value.to_ne_bytes())
+    };
+    fn cuParamSetf(function: Handle, offset: i32, value: f32) |d| {
+        set_parameter(d, function, offset, &value.to_ne_bytes())
+    };
     fn cuParamSetv(function: Handle, offset: i32, bytes: Ptr<u8>, count: u32) |d| {
         valid(count as usize <= MAX_PARAMETER_BYTES)?;
         set_parameter(d, function, offset, &bytes.list(count as usize)?)

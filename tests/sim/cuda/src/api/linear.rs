@@ -81,14 +81,20 @@ fn host_flags(d: &Call, address: u64) -> Result<u32> {
 }
 
 api! {
-    fn cuMemAlloc(out: Ptr<u32>, size: u32) |d| out.fill(|| d.allocate(Class::Narrow, size.into()).map(narrow));
+    fn cuMemAlloc(out: Ptr<u32>, size: u32) |d| {
+        out.fill(|| d.allocate(Class::Narrow, size.into()).map(narrow))
+    };
     fn cuMemAlloc_v2(out: Ptr<u64>, size: u64) |d| out.fill(|| d.allocate(Class::Wide, size));
-    fn cuMemAllocPitch(out: Ptr<u32>, out_pitch: Ptr<u32>, width: u32, height: u32, element: u32) |d| {
+    fn cuMemAllocPitch(
+        out: Ptr<u32>, out_pitch: Ptr<u32>, width: u32, height: u32, element: u32,
+    ) |d| {
         valid(!out.is_null() && !out_pitch.is_null())?;
         let (address, pitch) = pitched(d, Class::Narrow, width.into(), height.into(), element)?;
         out.put(narrow(address)).and(out_pitch.put(narrow(pitch)))
     };
-    fn cuMemAllocPitch_v2(out: Ptr<u64>, out_pitch: Ptr<u64>, width: u64, height: u64, element: u32) |d| {
+    fn cuMemAllocPitch_v2(
+        out: Ptr<u64>, out_pitch: Ptr<u64>, width: u64, height: u64, element: u32,
+    ) |d| {
         valid(!out.is_null() && !out_pitch.is_null())?;
         let (address, pitch) = pitched(d, Class::Wide, width, height, element)?;
         out.put(address).and(out_pitch.put(pitch))
@@ -125,9 +131,22 @@ api! {
         let context = d.current_context()?.owner;
         let end = address.checked_add(size).ok_or(INVALID_VALUE)?;
         valid(address != 0 && size > 0 && flags < 16)?;
-        require(d.space.is_vacant(address, end), HOST_MEMORY_ALREADY_REGISTERED)?;
-        let allocation = Allocation::of(Block::borrowed(address, size), None, Origin::Registered(flags));
-        d.space.allocations.insert(address, Allocation { context, ..allocation });
+        require(
+            d.space.is_vacant(address, end),
+            HOST_MEMORY_ALREADY_REGISTERED,
+        )?;
+        let allocation = Allocation::of(
+            Block::borrowed(address, size),
+            None,
+            Origin::Registered(flags),
+        );
+        d.space.allocations.insert(
+            address,
+            Allocation {
+                context,
+                ..allocation
+            },
+        );
         Ok(())
     };
     fn cuMemHostUnregister(address: u64) |d| {

@@ -73,7 +73,9 @@ api! {
     fn cuGetProcAddress(name: Ptr<c_char>, out: Ptr<usize>, version: i32, flags: u64) |machine| {
         out.fill(|| look_up(machine, name, version, flags)?.map_err(|_| NOT_FOUND))
     };
-    fn cuGetProcAddress_v2(name: Ptr<c_char>, out: Ptr<usize>, version: i32, flags: u64, status: Ptr<u32>) |machine| {
+    fn cuGetProcAddress_v2(
+        name: Ptr<c_char>, out: Ptr<usize>, version: i32, flags: u64, status: Ptr<u32>,
+    ) |machine| {
         out.fill(|| {
             let found = look_up(machine, name, version, flags)?;
             status.offer(found.err().unwrap_or(0));

@@ -46,7 +46,9 @@ api! {
     fn cuMemsetD16_v2 / cuMemsetD16_v2_ptds(to: u64, value: u16, count: u64) |d| {
         d.submit(0, set(to, &value.to_ne_bytes(), [0, count, 1])?)
     };
-    fn cuMemsetD16Async / cuMemsetD16Async_ptsz(to: u64, value: u16, count: u64, stream: Handle) |d| {
+    fn cuMemsetD16Async / cuMemsetD16Async_ptsz(
+        to: u64, value: u16, count: u64, stream: Handle,
+    ) |d| {
         d.submit(stream, set(to, &value.to_ne_bytes(), [0, count, 1])?)
     };
     fn cuMemsetD2D16(to: u32, pitch: u32, value: u16, width: u32, height: u32) |d| {
@@ -65,7 +67,9 @@ api! {
     fn cuMemsetD32_v2 / cuMemsetD32_v2_ptds(to: u64, value: u32, count: u64) |d| {
         d.submit(0, set(to, &value.to_ne_bytes(), [0, count, 1])?)
     };
-    fn cuMemsetD32Async / cuMemsetD32Async_ptsz(to: u64, value: u32, count: u64, stream: Handle) |d| {
+    fn cuMemsetD32Async / cuMemsetD32Async_ptsz(
+        to: u64, value: u32, count: u64, stream: Handle,
+    ) |d| {
         d.submit(stream, set(to, &value.to_ne_bytes(), [0, count, 1])?)
     };
     fn cuMemsetD2D32(to: u32, pitch: u32, value: u32, width: u32, height: u32) |d| {

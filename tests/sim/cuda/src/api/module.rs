@@ -57,8 +57,12 @@ fn attribute(d: &Call, function: Handle, which: u32) -> Result<i32> {
 }
 
 api! {
-    fn cuModuleLoad(out: Ptr<Handle>, path: Ptr<c_char>) |d| out.fill(|| module(d, from_file, path));
-    fn cuModuleLoadData / cuModuleLoadDataEx / cuModuleLoadFatBinary(out: Ptr<Handle>, data: Ptr<c_char>) |d| {
+    fn cuModuleLoad(out: Ptr<Handle>, path: Ptr<c_char>) |d| {
+        out.fill(|| module(d, from_file, path))
+    };
+    fn cuModuleLoadData / cuModuleLoadDataEx / cuModuleLoadFatBinary(
+        out: Ptr<Handle>, data: Ptr<c_char>,
+    ) |d| {
         out.fill(|| module(d, from_memory, data))
     };
     fn cuModuleUnload(handle: Handle) |d| {
@@ -71,8 +75,12 @@ api! {
     };
     fn cuModuleGetLoadingMode(out: Ptr<u32>) |_| out.put(LAZY_LOADING);
 
-    fn cuLibraryLoadData(out: Ptr<Handle>, data: Ptr<c_char>) |d| out.fill(|| library(d, from_memory, data));
-    fn cuLibraryLoadFromFile(out: Ptr<Handle>, path: Ptr<c_char>) |d| out.fill(|| library(d, from_file, path));
+    fn cuLibraryLoadData(out: Ptr<Handle>, data: Ptr<c_char>) |d| {
+        out.fill(|| library(d, from_memory, data))
+    };
+    fn cuLibraryLoadFromFile(out: Ptr<Handle>, path: Ptr<c_char>) |d| {
+        out.fill(|| library(d, from_file, path))
+    };
     fn cuLibraryUnload(handle: Handle) |d| {
         d.libraries.take(handle)?;
         d.kernels.retain(|_, kernel| kernel.library != handle);
@@ -82,26 +90,45 @@ api! {
     fn cuLibraryGetModule(out: Ptr<Handle>, library: Handle) |d| {
         out.fill(|| d.current().and_then(|context| d.library_module(library, context)))
     };
-    fn cuLibraryGetKernel(out: Ptr<Handle>, library: Handle, name: Ptr<c_char>) |d| out.fill(|| {
-        let (d, name) = (&mut **d, name.text()?);
-        let kernels = &mut d.libraries.edit(library)?.kernels;
-        check_name(name)?;
-        Ok(*kernels.entry(name.into()).or_insert_with(|| d.kernels.add(Kernel { library, name: name.into() })))
-    });
+    fn cuLibraryGetKernel(out: Ptr<Handle>, library: Handle, name: Ptr<c_char>) |d| {
+        out.fill(|| {
+            let (d, name) = (&mut **d, name.text()?);
+            let kernels = &mut d.libraries.edit(library)?.kernels;
+            check_name(name)?;
+            Ok(*kernels.entry(name.into()).or_insert_with(|| {
+                d.kernels.add(Kernel {
+                    library,
+                    name: name.into(),
+                })
+            }))
+        })
+    };
     fn cuKernelGetFunction(out: Ptr<Handle>, kernel: Handle) |d| out.fill(|| {
         d.kernels.find(kernel)?;
         d.current().and_then(|context| d.function_in(kernel, context))
     });
-    fn cuKernelGetLibrary(out: Ptr<Handle>, kernel: Handle) |d| out.put(d.kernels.find(kernel)?.library);
-    fn cuKernelGetName(out: Ptr<*const c_char>, kernel: Handle) |d| out.put(d.kernels.find(kernel)?.name.as_ptr());
+    fn cuKernelGetLibrary(out: Ptr<Handle>, kernel: Handle) |d| {
+        out.put(d.kernels.find(kernel)?.library)
+    };
+    fn cuKernelGetName(out: Ptr<*const c_char>, kernel: Handle) |d| {
+        out.put(d.kernels.find(kernel)?.name.as_ptr())
+    };
 
-    fn cuFuncGetName(out: Ptr<*const c_char>, function: Handle) |d| out.put(d.functions.find(function)?.name.as_ptr());
-    fn cuFuncGetModule(out: Ptr<Handle>, function: Handle) |d| out.put(d.functions.find(function)?.module);
+    fn cuFuncGetName(out: Ptr<*const c_char>, function: Handle) |d| {
+        out.put(d.functions.find(function)?.name.as_ptr())
+    };
+    fn cuFuncGetModule(out: Ptr<Handle>, function: Handle) |d| {
+        out.put(d.functions.find(function)?.module)
+    };
     fn cuFuncLoad(function: Handle) |d| d.load_function(function).map(drop);
-    fn cuFuncIsLoaded(out: Ptr<u32>, function: Handle) |d| out.put(d.functions.find(function)?.code.is_some().into());
+    fn cuFuncIsLoaded(out: Ptr<u32>, function: Handle) |d| {
+        out.put(d.functions.find(function)?.code.is_some().into())
+    };
     fn cuFuncGetAttribute / cuKernelGetAttribute(out: Ptr<i32>, which: u32, function: Handle) |d| {
         out.put(attribute(d, function, which)?)
     };
     fn cuFuncSetAttribute(function: Handle, which: u32) |d| attribute(d, function, which).map(drop);
-    fn cuKernelSetAttribute(which: u32, _value: i32, kernel: Handle) |d| attribute(d, kernel, which).map(drop);
+    fn cuKernelSetAttribute(which: u32, _value: i32, kernel: Handle) |d| {
+        attribute(d, kernel, which).map(drop)
+    };
 }

@@ -76,7 +76,9 @@ fn range(d: &mut Call, address: u64) -> Result<(u64, u64)> {
 }
 
 api! {
-    fn cuPointerGetAttribute(out: Ptr<u64>, which: u32, address: u64) |d| put(out, which, attribute(d, which, address)?);
+    fn cuPointerGetAttribute(out: Ptr<u64>, which: u32, address: u64) |d| {
+        put(out, which, attribute(d, which, address)?)
+    };
     // Here an unknown address is no error.
     fn cuPointerGetAttributes(count: u32, which: Ptr<u32>, outs: Ptr<Ptr<u64>>, address: u64) |d| {
         valid(count > 0)?;

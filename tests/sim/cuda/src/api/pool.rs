@@ -148,12 +148,18 @@ api! {
     fn cuMemAllocAsync / cuMemAllocAsync_ptsz(out: Ptr<u64>, size: u64, stream: Handle) |d| {
         out.fill(|| allocate(d, size, None, stream))
     };
-    fn cuMemAllocFromPoolAsync / cuMemAllocFromPoolAsync_ptsz(out: Ptr<u64>, size: u64, pool: Handle, stream: Handle) |d| {
+    fn cuMemAllocFromPoolAsync / cuMemAllocFromPoolAsync_ptsz(
+        out: Ptr<u64>, size: u64, pool: Handle, stream: Handle,
+    ) |d| {
         out.fill(|| allocate(d, size, Some(pool), stream))
     };
-    fn cuMemFreeAsync / cuMemFreeAsync_ptsz(address: u64, stream: Handle) |d| free(d, address, stream);
+    fn cuMemFreeAsync / cuMemFreeAsync_ptsz(address: u64, stream: Handle) |d| {
+        free(d, address, stream)
+    };
 
-    fn cuMemPoolCreate(out: Ptr<Handle>, properties: Ptr<Properties>) |d| out.fill(|| create(d, &properties.get()?));
+    fn cuMemPoolCreate(out: Ptr<Handle>, properties: Ptr<Properties>) |d| {
+        out.fill(|| create(d, &properties.get()?))
+    };
     fn cuMemPoolDestroy(handle: Handle) |d| {
         valid(!d.default_pools.values().any(|default| *default == handle))?;
         d.pool(handle)?.destroyed = true;
@@ -224,16 +230,25 @@ api! {
         out.put(d.pool(handle)?.access.get(&place).copied().unwrap_or(0))
     };
 
-    fn cuMemPoolExportToShareableHandle(out: Ptr<i32>, handle: Handle, kind: u32, flags: u64) |d| out.fill(|| {
-        valid(kind == POSIX_DESCRIPTOR && flags == 0)?;
-        let (token, place) = token(d, handle)?;
-        export_descriptor(d, &token, place, true)
-    });
-    fn cuMemPoolImportFromShareableHandle(out: Ptr<Handle>, descriptor: usize, kind: u32, flags: u64) |d| out.fill(|| {
-        valid(flags == 0)?;
-        let (token, place) = import_descriptor(d, descriptor, kind, true)?;
-        let mut pool = Pool::new(PoolKey { place, managed: false });
-        (pool.token, pool.imported) = (Some(token), true);
-        Ok(d.pools.add(pool))
-    });
+    fn cuMemPoolExportToShareableHandle(out: Ptr<i32>, handle: Handle, kind: u32, flags: u64) |d| {
+        out.fill(|| {
+            valid(kind == POSIX_DESCRIPTOR && flags == 0)?;
+            let (token, place) = token(d, handle)?;
+            export_descriptor(d, &token, place, true)
+        })
+    };
+    fn cuMemPoolImportFromShareableHandle(
+        out: Ptr<Handle>, descriptor: usize, kind: u32, flags: u64,
+    ) |d| {
+        out.fill(|| {
+            valid(flags == 0)?;
+            let (token, place) = import_descriptor(d, descriptor, kind, true)?;
+            let mut pool = Pool::new(PoolKey {
+                place,
+                managed: false,
+            });
+            (pool.token, pool.imported) = (Some(token), true);
+            Ok(d.pools.add(pool))
+        })
+    };
 }

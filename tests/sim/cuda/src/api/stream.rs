@@ -110,36 +110,58 @@ fn call_back(d: &mut Call, given: Handle, callback: impl FnOnce()) -> Result {
 
 api! {
     fn cuStreamCreate(out: Ptr<Handle>, flags: u32) |d| out.fill(|| create(d, flags, 0));
-    fn cuStreamCreateWithPriority(out: Ptr<Handle>, flags: u32, priority: i32) |d| out.fill(|| create(d, flags, priority));
+    fn cuStreamCreateWithPriority(out: Ptr<Handle>, flags: u32, priority: i32) |d| {
+        out.fill(|| create(d, flags, priority))
+    };
     fn cuStreamDestroy / cuStreamDestroy_v2(handle: Handle) |d| {
         d.streams.take(handle)?;
-        let begun = d.captures.iter().find(|(_, capture)| capture.origin == handle).map(|(it, _)| *it);
+        let begun = d
+            .captures
+            .iter()
+            .find(|(_, capture)| capture.origin == handle)
+            .map(|(it, _)| *it);
         begun.map_or(Ok(()), |capture| d.abandon_capture(capture))
     };
-    fn cuStreamGetFlags / cuStreamGetFlags_ptsz(given: Handle, out: Ptr<u32>) |d| out.put(stream(d, given)?.non_blocking.into());
-    fn cuStreamGetPriority / cuStreamGetPriority_ptsz(given: Handle, out: Ptr<i32>) |d| out.put(stream(d, given)?.priority);
-    fn cuStreamGetCtx / cuStreamGetCtx_ptsz(given: Handle, out: Ptr<Handle>) |d| out.put(stream(d, given)?.context);
-    fn cuStreamGetId / cuStreamGetId_ptsz(given: Handle, out: Ptr<u64>) |d| out.put(d.stream(given)?);
+    fn cuStreamGetFlags / cuStreamGetFlags_ptsz(given: Handle, out: Ptr<u32>) |d| {
+        out.put(stream(d, given)?.non_blocking.into())
+    };
+    fn cuStreamGetPriority / cuStreamGetPriority_ptsz(given: Handle, out: Ptr<i32>) |d| {
+        out.put(stream(d, given)?.priority)
+    };
+    fn cuStreamGetCtx / cuStreamGetCtx_ptsz(given: Handle, out: Ptr<Handle>) |d| {
+        out.put(stream(d, given)?.context)
+    };
+    fn cuStreamGetId / cuStreamGetId_ptsz(given: Handle, out: Ptr<u64>) |d| {
+        out.put(d.stream(given)?)
+    };
     fn cuStreamGetDevice / cuStreamGetDevice_ptsz(given: Handle, out: Ptr<i32>) |d| {
         let stream = d.stream(given)?;
         out.put(d.stream_device(stream)? as i32)
     };
-    fn cuStreamQuery / cuStreamQuery_ptsz(given: Handle) |d| stream_end(d, given).and_then(|end| query(d, end));
+    fn cuStreamQuery / cuStreamQuery_ptsz(given: Handle) |d| {
+        stream_end(d, given).and_then(|end| query(d, end))
+    };
     fn cuStreamSynchronize / cuStreamSynchronize_ptsz(given: Handle) |d| {
         stream_end(d, given).and_then(|(context, end)| d.synchronize(context, end))
     };
     fn cuStreamWaitEvent / cuStreamWaitEvent_ptsz(given: Handle, event: Handle, flags: u32) |d| {
         valid(flags <= 1).and_then(|()| wait_event(d, given, event))
     };
-    fn cuStreamAttachMemAsync / cuStreamAttachMemAsync_ptsz(given: Handle, address: u64, _size: u64, flags: u32) |d| {
+    fn cuStreamAttachMemAsync / cuStreamAttachMemAsync_ptsz(
+        given: Handle, address: u64, _size: u64, flags: u32,
+    ) |d| {
         d.stream(given)?;
         valid(d.space.find(address)?.1.managed && [1, 2, 4].contains(&flags))
     };
-    fn cuLaunchHostFunc / cuLaunchHostFunc_ptsz(given: Handle, function: Option<extern "C" fn(usize)>, data: usize) |d| {
+    fn cuLaunchHostFunc / cuLaunchHostFunc_ptsz(
+        given: Handle, function: Option<extern "C" fn(usize)>, data: usize,
+    ) |d| {
         let function = function.ok_or(INVALID_VALUE)?;
         call_back(d, given, || function(data))
     };
-    fn cuLaunchHostFunc_v2 / cuLaunchHostFunc_v2_ptsz(given: Handle, function: Option<extern "C" fn(usize)>, data: usize) |d| {
+    fn cuLaunchHostFunc_v2 / cuLaunchHostFunc_v2_ptsz(
+        given: Handle, function: Option<extern "C" fn(usize)>, data: usize,
+    ) |d| {
         let function = function.ok_or(INVALID_VALUE)?;
         call_back(d, given, || function(data))
     };
@@ -157,7 +179,9 @@ api! {
     });
     fn cuEventDestroy / cuEventDestroy_v2(event: Handle) |d| d.events.take(event).map(drop);
     fn cuEventRecord / cuEventRecord_ptsz(event: Handle, given: Handle) |d| record(d, event, given);
-    fn cuEventRecordWithFlags / cuEventRecordWithFlags_ptsz(event: Handle, given: Handle, flags: u32) |d| {
+    fn cuEventRecordWithFlags / cuEventRecordWithFlags_ptsz(
+        event: Handle, given: Handle, flags: u32,
+    ) |d| {
         valid(flags <= 1).and_then(|()| record(d, event, given))
     };
     fn cuEventQuery(event: Handle) |d| event_end(d, event).and_then(|end| query(d, end));
@@ -168,7 +192,10 @@ api! {
         let time = |handle| {
             let event = d.events.find(handle)?;
             require(event.captured.is_none(), CAPTURED_EVENT)?;
-            let time = event.done_at.filter(|_| event.flags & DISABLE_TIMING == 0).ok_or(INVALID_HANDLE)?;
+            let time = event
+                .done_at
+                .filter(|_| event.flags & DISABLE_TIMING == 0)
+                .ok_or(INVALID_HANDLE)?;
             require(time <= now(), NOT_READY).map(|()| time as i64)
         };
         out.put((time(end)? - time(start)?) as f32 / 1e6)

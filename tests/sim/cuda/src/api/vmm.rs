@@ -53,7 +53,7 @@ fn check(d: &Call, properties: &Properties) -> Result<Place> {
 }
 
 fn whole_pages(size: u64) -> Result {
-    valid(size > 0 && size % PAGE == 0)
+    valid(size > 0 && size.is_multiple_of(PAGE))
 }
 
 fn held(d: &mut Call, handle: Handle) -> Result<&mut Physical> {
@@ -90,14 +90,33 @@ api! {
         d.place(properties.get()?.location)?;
         valid(option <= 1).and_then(|()| out.put(PAGE))
     };
-    fn cuMemCreate(out: Ptr<Handle>, size: u64, properties: Ptr<Properties>, flags: u64) |d| out.fill(|| {
-        let properties = properties.get()?;
-        let (place, Properties { handle_types, usage, .. }) = (check(d, &properties)?, properties);
-        whole_pages(size).and(valid(flags == 0))?;
-        let charge = place.device().map(|device| d.charge(device, Kind::Vmm, size)).transpose()?;
-        let block = Block::sparse(size, charge);
-        Ok(d.physical.add(Physical { block, place, handle_types, usage, references: 1, mappings: 0 }))
-    });
+    fn cuMemCreate(out: Ptr<Handle>, size: u64, properties: Ptr<Properties>, flags: u64) |d| {
+        out.fill(|| {
+            let properties = properties.get()?;
+            let (
+                place,
+                Properties {
+                    handle_types,
+                    usage,
+                    ..
+                },
+            ) = (check(d, &properties)?, properties);
+            whole_pages(size).and(valid(flags == 0))?;
+            let charge = place
+                .device()
+                .map(|device| d.charge(device, Kind::Vmm, size))
+                .transpose()?;
+            let block = Block::sparse(size, charge);
+            Ok(d.physical.add(Physical {
+                block,
+                place,
+                handle_types,
+                usage,
+                references: 1,
+                mappings: 0,
+            }))
+        })
+    };
     fn cuMemRelease(handle: Handle) |d| {
         held(d, handle)?.references -= 1;
         d.collect(handle);
@@ -109,30 +128,59 @@ api! {
         Ok(handle)
     });
     fn cuMemGetAllocationPropertiesFromHandle(out: Ptr<Properties>, handle: Handle) |d| {
-        let Physical { place, handle_types, usage, .. } = *held(d, handle)?;
-        out.put(Properties { kind: PINNED, handle_types, location: place.location(), usage, ..Properties::default() })
+        let Physical {
+            place,
+            handle_types,
+            usage,
+            ..
+        } = *held(d, handle)?;
+        out.put(Properties {
+            kind: PINNED,
+            handle_types,
+            location: place.location(),
+            usage,
+            ..Properties::default()
+        })
     };
 
-    fn cuMemAddressReserve(out: Ptr<u64>, size: u64, alignment: u64, wanted: u64, flags: u64) |d| out.fill(|| {
-        whole_pages(size)?;
-        valid(flags == 0 && wanted % PAGE == 0 && (alignment == 0 || alignment.is_power_of_two()))?;
-        let (free, alignment) = (&mut d.space.wide, alignment.max(PAGE));
-        let as_wanted = if wanted % alignment == 0 { free.take_at(wanted, size) } else { None };
-        let address = as_wanted.or_else(|| free.take_aligned(size, alignment)).ok_or(OUT_OF_MEMORY)?;
-        d.space.reservations.insert(address, size);
-        Ok(address)
-    });
+    fn cuMemAddressReserve(out: Ptr<u64>, size: u64, alignment: u64, wanted: u64, flags: u64) |d| {
+        out.fill(|| {
+            whole_pages(size)?;
+            valid(
+                flags == 0
+                    && wanted.is_multiple_of(PAGE)
+                    && (alignment == 0 || alignment.is_power_of_two()),
+            )?;
+            let (free, alignment) = (&mut d.space.wide, alignment.max(PAGE));
+            let as_wanted = if wanted.is_multiple_of(alignment) {
+                free.take_at(wanted, size)
+            } else {
+                None
+            };
+            let address = as_wanted
+                .or_else(|| free.take_aligned(size, alignment))
+                .ok_or(OUT_OF_MEMORY)?;
+            d.space.reservations.insert(address, size);
+            Ok(address)
+        })
+    };
     fn cuMemAddressFree(address: u64, size: u64) |d| {
-        valid(d.space.reservations.get(&address) == Some(&size) && d.space.is_vacant(address, address + size))?;
+        valid(
+            d.space.reservations.get(&address) == Some(&size)
+                && d.space.is_vacant(address, address + size),
+        )?;
         d.space.reservations.remove(&address);
         d.space.wide.give(address, size);
         Ok(())
     };
     fn cuMemMap(address: u64, size: u64, offset: u64, handle: Handle, flags: u64) |d| {
-        whole_pages(size).and(valid(flags == 0 && address % PAGE == 0))?;
+        whole_pages(size).and(valid(flags == 0 && address.is_multiple_of(PAGE)))?;
         let end = address.checked_add(size).ok_or(INVALID_VALUE)?;
         let reservation = d.space.reservations.range(..=address).next_back();
-        valid(reservation.is_some_and(|(start, length)| end <= start + length) && d.space.is_vacant(address, end))?;
+        valid(
+            reservation.is_some_and(|(start, length)| end <= start + length)
+                && d.space.is_vacant(address, end),
+        )?;
         let memory = held(d, handle)?;
         valid(size <= memory.block.size && memory.usage == 0)?;
         require(offset == 0 && size == memory.block.size, NOT_SUPPORTED)?;
@@ -148,7 +196,11 @@ api! {
     fn cuMemSetAccess(address: u64, size: u64, list: Ptr<Access>, count: usize) |d| {
         let granted = read_access(d, list, count)?;
         for address in mappings(d, address, size)? {
-            if let Some(Allocation { origin: Origin::Mapping(_, access), .. }) = d.space.allocations.get_mut(&address) {
+            if let Some(Allocation {
+                origin: Origin::Mapping(_, access),
+                ..
+            }) = d.space.allocations.get_mut(&address)
+            {
                 access.extend(granted.iter().copied());
             }
         }
@@ -159,14 +211,25 @@ api! {
         out.put(flags.copied().unwrap_or(0).into())
     };
 
-    fn cuMemExportToShareableHandle(out: Ptr<i32>, handle: Handle, kind: u32, flags: u64) |d| out.fill(|| {
-        let memory = held(d, handle)?;
-        valid(kind == POSIX_DESCRIPTOR && memory.handle_types == kind && flags == 0)?;
-        let (block, place) = (memory.block.clone(), memory.place);
-        export_descriptor(d, &block, place, false)
-    });
-    fn cuMemImportFromShareableHandle(out: Ptr<Handle>, descriptor: usize, kind: u32) |d| out.fill(|| {
-        let (block, place) = import_descriptor(d, descriptor, kind, false)?;
-        Ok(d.physical.add(Physical { block, place, handle_types: kind, usage: 0, references: 1, mappings: 0 }))
-    });
+    fn cuMemExportToShareableHandle(out: Ptr<i32>, handle: Handle, kind: u32, flags: u64) |d| {
+        out.fill(|| {
+            let memory = held(d, handle)?;
+            valid(kind == POSIX_DESCRIPTOR && memory.handle_types == kind && flags == 0)?;
+            let (block, place) = (memory.block.clone(), memory.place);
+            export_descriptor(d, &block, place, false)
+        })
+    };
+    fn cuMemImportFromShareableHandle(out: Ptr<Handle>, descriptor: usize, kind: u32) |d| {
+        out.fill(|| {
+            let (block, place) = import_descriptor(d, descriptor, kind, false)?;
+            Ok(d.physical.add(Physical {
+                block,
+                place,
+                handle_types: kind,
+                usage: 0,
+                references: 1,
+                mappings: 0,
+            }))
+        })
+    };
 }

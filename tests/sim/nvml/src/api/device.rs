@@ -83,7 +83,9 @@ api! {
         let uuid = uuid.text()?;
         out.put(find(m, |gpu| gpu.uuid == uuid)?)
     };
-    fn nvmlDeviceGetHandleByPciBusId / nvmlDeviceGetHandleByPciBusId_v2(id: Ptr<c_char>, out: Ptr<Device>) |m| {
+    fn nvmlDeviceGetHandleByPciBusId / nvmlDeviceGetHandleByPciBusId_v2(
+        id: Ptr<c_char>, out: Ptr<Device>,
+    ) |m| {
         let id = id.text()?;
         out.put(find(m, |gpu| gpu.has_bus_id(id))?)
     };
@@ -110,20 +112,30 @@ api! {
     };
 
     fn nvmlDeviceGetUtilizationRates(d: Device, out: Ptr<[u32; 2]>) |m| fixed(m, d, &out, [0; 2]);
-    fn nvmlDeviceGetEncoderUtilization / nvmlDeviceGetDecoderUtilization(d: Device, out: Ptr<u32>, period: Ptr<u32>) |m| {
+    fn nvmlDeviceGetEncoderUtilization / nvmlDeviceGetDecoderUtilization(
+        d: Device, out: Ptr<u32>, period: Ptr<u32>,
+    ) |m| {
         fixed(m, d, &out, 0).and_then(|()| period.put(200_000))
     };
-    fn nvmlDeviceGetTemperature(d: Device, _sensor: u32, out: Ptr<i32>) |m| fixed(m, d, &out, DEGREES);
+    fn nvmlDeviceGetTemperature(d: Device, _sensor: u32, out: Ptr<i32>) |m| {
+        fixed(m, d, &out, DEGREES)
+    };
     fn nvmlDeviceGetTemperatureV(d: Device, out: Ptr<TemperatureV1>) |m| {
         fixed(m, d, &out, TemperatureV1 { degrees: DEGREES, ..out.get()? })
     };
     fn nvmlDeviceGetFanSpeed(d: Device, out: Ptr<u32>) |m| fixed(m, d, &out, 30);
     fn nvmlDeviceGetPowerUsage(d: Device, out: Ptr<u32>) |m| fixed(m, d, &out, 50_000);
-    fn nvmlDeviceGetEnforcedPowerLimit / nvmlDeviceGetPowerManagementLimit(d: Device, out: Ptr<u32>) |m| {
+    fn nvmlDeviceGetEnforcedPowerLimit / nvmlDeviceGetPowerManagementLimit(
+        d: Device, out: Ptr<u32>,
+    ) |m| {
         fixed(m, d, &out, 300_000)
     };
     fn nvmlDeviceGetPersistenceMode(d: Device, out: Ptr<u32>) |m| fixed(m, d, &out, 1);
-    fn nvmlDeviceGetComputeMode / nvmlDeviceGetPerformanceState(d: Device, out: Ptr<u32>) |m| fixed(m, d, &out, 0);
-    fn nvmlDeviceGetDisplayActive / nvmlDeviceIsMigDeviceHandle(d: Device, out: Ptr<u32>) |m| fixed(m, d, &out, 0);
+    fn nvmlDeviceGetComputeMode / nvmlDeviceGetPerformanceState(d: Device, out: Ptr<u32>) |m| {
+        fixed(m, d, &out, 0)
+    };
+    fn nvmlDeviceGetDisplayActive / nvmlDeviceIsMigDeviceHandle(d: Device, out: Ptr<u32>) |m| {
+        fixed(m, d, &out, 0)
+    };
     fn nvmlDeviceGetArchitecture(d: Device, out: Ptr<u32>) |m| fixed(m, d, &out, 7);
 }

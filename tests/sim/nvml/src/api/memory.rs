@@ -88,19 +88,33 @@ api! {
         out.put(memory(m, gpu)?)
     };
 
-    fn nvmlDeviceGetComputeRunningProcesses(device: Device, count: Ptr<u32>, out: Ptr<ProcessV1>) |m| {
+    fn nvmlDeviceGetComputeRunningProcesses(
+        device: Device, count: Ptr<u32>, out: Ptr<ProcessV1>,
+    ) |m| {
         list(m.listed(device.gpu(m)?.index), &count, &out, v1)
     };
-    fn nvmlDeviceGetComputeRunningProcesses_v2(device: Device, count: Ptr<u32>, out: Ptr<ProcessV2>) |m| {
+    fn nvmlDeviceGetComputeRunningProcesses_v2(
+        device: Device, count: Ptr<u32>, out: Ptr<ProcessV2>,
+    ) |m| {
         list(m.listed(device.gpu(m)?.index), &count, &out, v2)
     };
-    fn nvmlDeviceGetComputeRunningProcesses_v3(device: Device, count: Ptr<u32>, out: Ptr<ProcessV2>) |m| {
+    fn nvmlDeviceGetComputeRunningProcesses_v3(
+        device: Device, count: Ptr<u32>, out: Ptr<ProcessV2>,
+    ) |m| {
         list(m.listed(device.gpu(m)?.index), &count, &out, v2)
     };
     fn nvmlDeviceGetGraphicsRunningProcesses(d: Device, count: Ptr<u32>) |m| nobody(m, d, &count);
-    fn nvmlDeviceGetGraphicsRunningProcesses_v2(d: Device, count: Ptr<u32>) |m| nobody(m, d, &count);
-    fn nvmlDeviceGetGraphicsRunningProcesses_v3(d: Device, count: Ptr<u32>) |m| nobody(m, d, &count);
+    fn nvmlDeviceGetGraphicsRunningProcesses_v2(d: Device, count: Ptr<u32>) |m| {
+        nobody(m, d, &count)
+    };
+    fn nvmlDeviceGetGraphicsRunningProcesses_v3(d: Device, count: Ptr<u32>) |m| {
+        nobody(m, d, &count)
+    };
     fn nvmlDeviceGetMPSComputeRunningProcesses(d: Device, count: Ptr<u32>) |m| nobody(m, d, &count);
-    fn nvmlDeviceGetMPSComputeRunningProcesses_v2(d: Device, count: Ptr<u32>) |m| nobody(m, d, &count);
-    fn nvmlDeviceGetMPSComputeRunningProcesses_v3(d: Device, count: Ptr<u32>) |m| nobody(m, d, &count);
+    fn nvmlDeviceGetMPSComputeRunningProcesses_v2(d: Device, count: Ptr<u32>) |m| {
+        nobody(m, d, &count)
+    };
+    fn nvmlDeviceGetMPSComputeRunningProcesses_v3(d: Device, count: Ptr<u32>) |m| {
+        nobody(m, d, &count)
+    };
 }

@@ -34,7 +34,9 @@ api! {
         let left = USERS.fetch_update(SeqCst, SeqCst, |users| users.checked_sub(1));
         left.map(drop).map_err(|_| Error::Uninitialized)
     };
-    fn nvmlSystemGetDriverVersion(out: Ptr<c_char>, room: u32) |machine| out.put_text(room, driver(machine));
+    fn nvmlSystemGetDriverVersion(out: Ptr<c_char>, room: u32) |machine| {
+        out.put_text(room, driver(machine))
+    };
     fn nvmlSystemGetNVMLVersion(out: Ptr<c_char>, room: u32) |machine| {
         let major = machine.setting(Setting::DriverVersion) / 1000;
         out.put_text(room, &format!("{major}.{}", driver(machine)))
@@ -44,8 +46,16 @@ api! {
     };
     fn nvmlSystemGetProcessName(pid: u32, out: Ptr<c_char>, room: u32) |_| {
         let line = std::fs::read(format!("/proc/{pid}/cmdline")).map_err(|_| Error::NotFound)?;
-        let name = line.iter().take_while(|byte| **byte != 0).take(room.saturating_sub(1) as usize);
-        out.put_text(room, &name.map(|byte| if byte.is_ascii() { *byte as char } else { '?' }).collect::<String>())
+        let name = line
+            .iter()
+            .take_while(|byte| **byte != 0)
+            .take(room.saturating_sub(1) as usize);
+        out.put_text(
+            room,
+            &name
+                .map(|byte| if byte.is_ascii() { *byte as char } else { '?' })
+                .collect::<String>(),
+        )
     };
 }
 
