@@ -6,6 +6,7 @@ from .cuda import ON_DEVICE, PINNED
 
 UNSIGNED_INT32 = 3
 SM_COUNT = 0
+CHILD_GRAPH = 4
 
 
 def array(width: int, height: int, *, wide: bool = True, channels: int = 1) -> bytes:
@@ -18,9 +19,11 @@ def array_3d(width: int, height: int, depth: int, *, wide: bool = True, flags: i
     return struct.pack("3Q3I4x" if wide else "6I", width, height, depth, UNSIGNED_INT32, 1, flags)
 
 
-def allocation(device: int = 0, *, where: int = ON_DEVICE, handles: int = 0) -> bytes:
-    """`CUmemAllocationProp`."""
-    return struct.pack("4i16x", PINNED, handles, where, device)
+def allocation(
+    device: int = 0, *, where: int = ON_DEVICE, handles: int = 0, tiles: bool = False
+) -> bytes:
+    """`CUmemAllocationProp`; with `tiles`, of memory for arrays."""
+    return struct.pack("4i10xH4x", PINNED, handles, where, device, tiles)
 
 
 def pool(device: int = 0, *, where: int = ON_DEVICE, kind: int = PINNED, handles: int = 0) -> bytes:
@@ -31,6 +34,16 @@ def pool(device: int = 0, *, where: int = ON_DEVICE, kind: int = PINNED, handles
 def allocation_node(size: int, device: int = 0) -> bytearray:
     """`CUDA_MEM_ALLOC_NODE_PARAMS`, whose last 8 bytes receive the address."""
     return bytearray(pool(device) + struct.pack("4Q", 0, 0, size, 0))
+
+
+def owned_child_node(graph: int) -> bytes:
+    """`CUgraphNodeParams` that move a graph into its parent, so that it may allocate."""
+    return struct.pack("i12xQi228x", CHILD_GRAPH, graph, 1)
+
+
+def array_mapping(array: int, handle: int | None) -> bytes:
+    """`CUarrayMapInfo` that backs a whole array on device 0, or with `None` unmaps it."""
+    return struct.pack("8xQ40x2I2QI12x", array, 1 if handle else 2, 0, handle or 0, 0, 1)
 
 
 def instantiation(flags: int, stream: int = 0) -> bytearray:

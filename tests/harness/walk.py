@@ -16,6 +16,7 @@ from .sim import GIB, MIB, PAGE
 DEVICES = 2
 ODD_SIZES = [0, 1, PAGE - 1, 200 * GIB, 1 << 62, (1 << 63) + 1, (1 << 64) - PAGE, (1 << 64) - 1]
 MOST_CONTEXTS = 3
+GARBAGE = 0xBAD
 
 
 class Walk:
@@ -29,12 +30,12 @@ class Walk:
         self.stale: dict[str, list[Any]] = defaultdict(list)
         self.sizes: dict[int, int] = {}
 
-    def run(self, steps: int) -> None:
+    def run(self, steps: int, *, arrays: bool = True) -> None:
         weights = {
             self.allocate: 6,
             self.free: 9,
             self.use_memory: 2,
-            self.array: 3,
+            self.array: 3 if arrays else 0,
             self.allocate_in_order: 4,
             self.manage_pools: 3,
             self.vmm: 5,
@@ -73,11 +74,12 @@ class Walk:
 
     def pick(self, kind: str) -> int:
         if self.odd() or not self.live[kind]:
-            return int(self.any(0, 0xBAD0000, *self.stale[kind][-2:]))
+            return int(self.any(0, GARBAGE, *self.stale[kind][-2:]))
         return int(self.any(*self.live[kind]))
 
     def stream(self) -> int:
-        return self.pick("stream") if self.live["stream"] and self.any(False, True) else 0
+        """Older streams have mostly gone with their contexts."""
+        return self.pick("stream") if self.odd() else int(self.any(0, *self.live["stream"][-1:]))
 
     def suffix(self) -> str:
         return str(self.any("", "_ptsz"))
@@ -92,14 +94,22 @@ class Walk:
     def make(self, kind: str, function: str, *arguments: Argument) -> int | None:
         if not (results := self.call(function, *arguments)):
             return None
+        if kind == "pointer":
+            self.disarm(*self.app.call("cuMemGetAddressRange_v2", OUT, OUT, results[0])[1])
         self.live[kind].append(results[0])
         return int(results[0])
+
+    def disarm(self, start: int, size: int) -> None:
+        """Keeps old pointers invalid: whether a host address is used again is not repeatable."""
+        for known in self.live["pointer"], self.stale["pointer"]:
+            known[:] = [GARBAGE if start <= old < start + size else old for old in known]
 
     def end(self, kind: str, function: str, *rest: Argument, handle: int | None = None) -> None:
         handle = self.pick(kind) if handle is None else handle
         if self.call(function, handle, *rest) is not None and handle in self.live[kind]:
             self.live[kind].remove(handle)
-            self.stale[kind].append(handle)
+            # A dead pool's handle goes to the next pool, which may be a default one made on demand.
+            self.stale[kind].append(GARBAGE if kind == "pool" else handle)
 
     # Steps
 
