@@ -57,11 +57,15 @@ unsafe fn hook_named(name: *const c_char) -> Option<&'static Hook> {
     )
 }
 
-/// Allocates nothing, and touches no thread-local: allocators and sanitizers call it very early.
+/// For other names it allocates nothing and touches no thread-local: allocators and sanitizers
+/// call it very early.
 unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> Dlsym {
     // SAFETY: the name is `dlsym`'s argument.
-    let hooked = handle != libc::RTLD_NEXT && unsafe { hook_named(name) }.is_some();
-    if hooked { find_hooked } else { real_dlsym() }
+    let hook = unsafe { hook_named(name) };
+    // With a driver, `RTLD_NEXT` must stay relative to the caller. With none, all that it could
+    // find before the shim's own position is the shim.
+    let is_ours = hook.is_some_and(|hook| handle != libc::RTLD_NEXT || hook.real().is_none());
+    if is_ours { find_hooked } else { real_dlsym() }
 }
 
 /// `dlsym` for a hooked name. The real `dlsym` is the last call into the loader on every path, so

@@ -126,11 +126,15 @@ pub fn in_session(
     logic: impl FnOnce(&'static Session) -> Code,
 ) -> Code {
     guarded(call, || {
-        match Session::get().ok_or(()).or_else(|()| start::late(takes)) {
-            Ok(session) => logic(session),
-            Err(start::Without::Forward) => call(),
-            Err(start::Without::Refuse) => cuda::NOT_INITIALIZED,
-        }
+        let session = match Session::get() {
+            Some(session) => session,
+            None => match start::late(takes) {
+                Ok(session) => session,
+                Err(start::Without::Forward) => return call(),
+                Err(start::Without::Refuse) => return cuda::NOT_INITIALIZED,
+            },
+        };
+        logic(session)
     })
 }
 
@@ -145,9 +149,11 @@ pub fn in_session(
 /// | `notes` | frees or reports | with the session, if there is one |
 /// | `plain` | needs no session | always |
 /// | `finds` | looks up functions | always, even inside another hook |
+///
+/// A row that starts with `[hot]` gets a copy of its logic, specialised for it. The others share.
 macro_rules! hooks {
     ($list:ident in $library:ident, else $missing:expr;
-     $($name:ident($($arg:ident: $type:ty),*) => $role:ident $($logic:ident)::+($($value:expr),*);)+) => {
+     $($([$hot:ident])? $name:ident($($arg:ident: $type:ty),*) => $role:ident $($logic:ident)::+($($value:expr),*);)+) => {
         $(#[allow(non_snake_case)]
         mod $name {
             use super::*;
@@ -163,10 +169,17 @@ macro_rules! hooks {
                 let real: unsafe extern "C" fn($($type),*) -> Code = unsafe { std::mem::transmute(real) };
                 // SAFETY: these are the caller's own arguments.
                 let call = move || unsafe { real($($arg),*) };
+                let call = hooks!(@pass call $($hot)?);
                 hooks!(@$role call, $($logic)::+, $($value),*)
             }
         })+
         pub static $list: &[&Hook] = &[$(&$name::HOOK),+];
+    };
+    (@pass $call:ident hot) => {
+        $call
+    };
+    (@pass $call:ident) => {
+        &$call as &dyn Fn() -> Code
     };
     (@takes $call:ident, $logic:path, $($value:expr),*) => {
         $crate::edge::in_session(true, $call, |session| $logic(session, $($value,)* $call))

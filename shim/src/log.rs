@@ -1,6 +1,6 @@
 //! Lines on stderr.
 
-use crate::process::{Process, lock, signals};
+use crate::process::{Process, signals};
 use gpushare_protocol::settings::LogLevel;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -27,7 +27,7 @@ pub fn once(line: impl Display) {
 
 /// Like [`once`], for a line whose figures change.
 pub fn once_about(topic: &str, line: impl Display) {
-    let is_new = lock(&Process::get().said).insert(topic.into());
+    let is_new = Process::get().said.lock().insert(topic.into());
     if is_new {
         say(LogLevel::Error, line);
     }

@@ -3,15 +3,17 @@
 use crate::account::{Device, Ledger, Meter, Reserves};
 use crate::driver::cuda::Cuda;
 use crate::hooks::{array::Arrays, graph::Graphs, vmm::Vmm};
-use crate::{process::Global, start::App};
+use crate::process::Global;
+use crate::process::Mutex;
+use crate::start::App;
 use gpushare_protocol::segment::{Slot, Slots};
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 /// Set once quotas are in force.
 pub static SESSION: Global<Session> = Global::new();
 
-/// Locks are taken in this order: a device's contexts, a family's table, the ledger. Only the
-/// first is held over a driver call that can wait for the GPU.
+/// Locks are taken in this order: a device's contexts or the launch of an allocating graph, a
+/// family's table, the ledger. Only the first two are held over a call that can wait for the GPU.
 pub struct Session {
     pub cuda: &'static Cuda,
     pub app: &'static App,
@@ -22,6 +24,9 @@ pub struct Session {
     pub devices: Vec<Device>,
     pub meter: Meter,
     pub ledger: Mutex<Ledger>,
+    /// Counts the calls that may give memory back. While one has begun and is not yet posted,
+    /// NVML's figure may be lower than the ledger for no lasting reason.
+    pub frees_begun: AtomicU64,
     pub reserves: Reserves,
     pub arrays: Arrays,
     pub vmm: Vmm,
@@ -37,6 +42,21 @@ impl Session {
     #[inline]
     pub fn device(&self, ordinal: i32) -> Option<&Device> {
         self.devices.get(ordinal as usize)
+    }
+
+    /// Announces a call that may give memory back, and gives its number. The caller then counts
+    /// it in [`Ledger::frees_ended`].
+    #[inline(always)]
+    pub fn begin_free(&self) -> u64 {
+        self.frees_begun.fetch_add(1, SeqCst)
+    }
+
+    /// Runs a call that may give memory back, together with its posting.
+    pub fn freeing<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.begin_free();
+        let result = work();
+        self.ledger.lock().frees_ended += 1;
+        result
     }
 
     /// The device of the calling thread's context.

@@ -21,26 +21,26 @@ hooks! {
     cuDeviceTotalMem(out: Arg<u32>, device: i32) => notes report::total(out, device);
     cuDeviceTotalMem_v2(out: Arg<u64>, device: i32) => notes report::total(out, device);
     cuMemGetInfo(free: Arg<u32>, total: Arg<u32>) => notes report::info(free, total);
-    cuMemGetInfo_v2(free: Arg<u64>, total: Arg<u64>) => notes report::info(free, total);
+    [hot] cuMemGetInfo_v2(free: Arg<u64>, total: Arg<u64>) => notes report::info(free, total);
 
     cuMemAlloc(out: Arg<u32>, size: u32) => takes linear::alloc(out, size);
-    cuMemAlloc_v2(out: Arg<u64>, size: u64) => takes linear::alloc(out, size);
+    [hot] cuMemAlloc_v2(out: Arg<u64>, size: u64) => takes linear::alloc(out, size);
     cuMemAllocPitch(out: Arg<u32>, pitch: Arg<u32>, width: u32, height: u32, element: u32) => takes linear::pitched(out, pitch, width, height, element);
     cuMemAllocPitch_v2(out: Arg<u64>, pitch: Arg<u64>, width: u64, height: u64, element: u32) => takes linear::pitched(out, pitch, width, height, element);
     cuMemAllocManaged(out: Arg<u64>, size: u64, flags: u32) => takes linear::managed(out, size, flags);
     cuMemFree(address: u32) => notes linear::free(address.into());
-    cuMemFree_v2(address: u64) => notes linear::free(address);
-    cuMemFreeAsync(address: u64, stream: Handle) => notes linear::free_async(address);
-    cuMemFreeAsync_ptsz(address: u64, stream: Handle) => notes linear::free_async(address);
+    [hot] cuMemFree_v2(address: u64) => notes linear::free(address);
+    cuMemFreeAsync(address: u64, stream: Handle) => notes linear::free_async(address, stream);
+    cuMemFreeAsync_ptsz(address: u64, stream: Handle) => notes linear::free_async(address, per_thread(stream));
 
-    cuCtxCreate(out: Arg<Handle>, flags: u32, device: i32) => takes context::create(out, device);
-    cuCtxCreate_v2(out: Arg<Handle>, flags: u32, device: i32) => takes context::create(out, device);
-    cuCtxCreate_v3(out: Arg<Handle>, affinity: Opaque, count: i32, flags: u32, device: i32) => takes context::create(out, device);
-    cuCtxCreate_v4(out: Arg<Handle>, params: Opaque, flags: u32, device: i32) => takes context::create(out, device);
-    cuGLCtxCreate(out: Arg<Handle>, flags: u32, device: i32) => takes context::create(out, device);
-    cuGLCtxCreate_v2(out: Arg<Handle>, flags: u32, device: i32) => takes context::create(out, device);
-    cuVDPAUCtxCreate(out: Arg<Handle>, flags: u32, device: i32, vdp: u32, lookup: Opaque) => takes context::create(out, device);
-    cuVDPAUCtxCreate_v2(out: Arg<Handle>, flags: u32, device: i32, vdp: u32, lookup: Opaque) => takes context::create(out, device);
+    cuCtxCreate(out: Arg<Handle>, flags: u32, device: i32) => takes context::create(out, flags, device);
+    cuCtxCreate_v2(out: Arg<Handle>, flags: u32, device: i32) => takes context::create(out, flags, device);
+    cuCtxCreate_v3(out: Arg<Handle>, affinity: Opaque, count: i32, flags: u32, device: i32) => takes context::create(out, flags, device);
+    cuCtxCreate_v4(out: Arg<Handle>, params: Opaque, flags: u32, device: i32) => takes context::create(out, flags, device);
+    cuGLCtxCreate(out: Arg<Handle>, flags: u32, device: i32) => takes context::create(out, flags, device);
+    cuGLCtxCreate_v2(out: Arg<Handle>, flags: u32, device: i32) => takes context::create(out, flags, device);
+    cuVDPAUCtxCreate(out: Arg<Handle>, flags: u32, device: i32, vdp: u32, lookup: Opaque) => takes context::create(out, flags, device);
+    cuVDPAUCtxCreate_v2(out: Arg<Handle>, flags: u32, device: i32, vdp: u32, lookup: Opaque) => takes context::create(out, flags, device);
     cuCtxDestroy(handle: Handle) => notes context::destroy(handle);
     cuCtxDestroy_v2(handle: Handle) => notes context::destroy(handle);
     cuCtxAttach(out: Arg<Handle>, flags: u32) => notes context::attach(out);
@@ -71,6 +71,8 @@ hooks! {
     cuMemPoolDestroy(handle: Handle) => notes pool::destroy(handle);
     cuMemPoolTrimTo(handle: Handle, keep: u64) => notes pool::may_shrink();
     cuDeviceGraphMemTrim(device: i32) => notes pool::may_shrink();
+    cuStreamDestroy(stream: Handle) => notes pool::destroy_stream(stream);
+    cuStreamDestroy_v2(stream: Handle) => notes pool::destroy_stream(stream);
     cuCtxSynchronize() => notes pool::may_shrink();
     cuCtxSynchronize_v2(handle: Handle) => notes pool::may_shrink();
     cuEventSynchronize(event: Handle) => notes pool::may_shrink();
@@ -85,6 +87,8 @@ hooks! {
     cuMemExportToShareableHandle(out: Opaque, handle: u64, kind: i32, flags: u64) => notes vmm::lend(handle);
     cuMulticastBindMem(team: u64, at: u64, handle: u64, offset: u64, size: u64, flags: u64) => notes vmm::lend(handle);
     cuMulticastBindMem_v2(team: u64, device: i32, at: u64, handle: u64, offset: u64, size: u64, flags: u64) => notes vmm::lend(handle);
+    cuMulticastBindAddr(team: u64, at: u64, address: u64, size: u64, flags: u64) => notes vmm::lend_range(address, size);
+    cuMulticastBindAddr_v2(team: u64, device: i32, at: u64, address: u64, size: u64, flags: u64) => notes vmm::lend_range(address, size);
     cuMemMapArrayAsync(list: Arg<ArrayMapping>, count: u32, stream: Handle) => notes vmm::map_arrays(list, count);
     cuMemMapArrayAsync_ptsz(list: Arg<ArrayMapping>, count: u32, stream: Handle) => notes vmm::map_arrays(list, count);
 

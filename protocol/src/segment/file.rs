@@ -206,7 +206,16 @@ impl Segment {
         let Some(Backing { file, .. }) = &self.backing else {
             return occupy(0);
         };
-        for index in 0..MAX_PROCESSES {
+        // Each try walks all the file's locks. In a large app, look for dead owners only now and
+        // then, or starting its processes would take cubic time.
+        let used = self.slots().used();
+        let is_thorough = used.len() < 32 || used.len().is_multiple_of(32);
+        let looks_free =
+            |index: &usize| is_thorough || !used.get(*index).is_some_and(Slot::is_live);
+        for index in (0..MAX_PROCESSES)
+            .filter(looks_free)
+            .chain(0..MAX_PROCESSES)
+        {
             if locks::take(file, locks::slot(index))? {
                 // As for the header, a write gives the slot its disk block.
                 let figures = offset_of!(Layout, slots) + index * size_of::<Slot>();

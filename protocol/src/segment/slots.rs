@@ -101,6 +101,12 @@ impl<'a> Slots<'a> {
         &self.all[..self.all.len().min(self.reach.load(Acquire) as usize)]
     }
 
+    /// Whether only one slot has ever had an owner.
+    #[inline]
+    pub fn is_alone(self) -> bool {
+        self.reach.load(Acquire) == 1
+    }
+
     /// The slots whose owners are not known to be dead.
     #[inline]
     pub fn live(self) -> impl Iterator<Item = &'a Slot> {
@@ -145,10 +151,10 @@ impl<'a> Slots<'a> {
         let mut sum = own.gpus[gpu]
             .claimed
             .fetch_add(bytes, Acquire)
-            .saturating_add(bytes);
+            .wrapping_add(bytes);
         fence(SeqCst);
-        for slot in self.used() {
-            if !std::ptr::eq(slot, own) && slot.is_live() {
+        if !self.is_alone() {
+            for slot in self.live().filter(|slot| !std::ptr::eq(*slot, own)) {
                 sum = sum.saturating_add(slot.gpus[gpu].claimed());
             }
         }

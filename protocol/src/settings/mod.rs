@@ -86,16 +86,17 @@ impl BadSetting {
 
 impl fmt::Display for BadSetting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let value = if self.value.is_empty() {
-            "\"\""
-        } else {
-            &self.value
+        const LONGEST: usize = 300;
+        let value = match self.value.char_indices().nth(LONGEST) {
+            Some((end, _)) => format!("{}...", &self.value[..end]),
+            None if self.value.is_empty() => "\"\"".into(),
+            None => self.value.clone(),
         };
         write!(
             f,
             "{}={}: {}",
             Plain(&self.setting),
-            Plain(value),
+            Plain(&value),
             Plain(&self.problem)
         )
     }

@@ -8,9 +8,9 @@ use gpushare_protocol::{PAGE, settings::MAX_SIZE};
 use std::time::{Duration, Instant};
 
 /// `bytes` in whole pages. Absurd sizes are cut to one that no card has, so that sums cannot wrap.
-#[inline]
+#[inline(always)]
 pub fn pages_for(bytes: u64) -> u64 {
-    bytes.min(MAX_SIZE).next_multiple_of(PAGE)
+    (bytes.min(MAX_SIZE) + PAGE - 1) & !(PAGE - 1)
 }
 
 /// Room that is claimed but not yet held. Dropping it gives the room back.
@@ -78,7 +78,19 @@ impl Session {
         if let Some(bid) = is_ready.then(|| self.try_bid(device, need.most)).flatten() {
             return check(call()).map(|()| bid);
         }
-        self.request_slowly(
+        self.request_slowly(device, need, call)
+    }
+
+    /// Takes the closures by value, so that the fast path need not keep them in memory.
+    #[cold]
+    #[inline(never)]
+    fn request_slowly(
+        &'static self,
+        device: &Device,
+        need: Need<impl Fn() -> u64, impl Fn() -> bool>,
+        call: impl Call,
+    ) -> Result<Bid, Code> {
+        self.negotiate(
             device,
             need.purpose,
             need.most,
@@ -88,8 +100,8 @@ impl Session {
         )
     }
 
-    #[cold]
-    fn request_slowly(
+    #[inline(never)]
+    fn negotiate(
         &'static self,
         device: &Device,
         purpose: Purpose,
@@ -109,7 +121,7 @@ impl Session {
         {
             return check(call()).map(|()| bid);
         }
-        if doubtful() {
+        if doubtful() || (purpose == Purpose::Memory && self.cuda.is_ruined()) {
             match call() {
                 // With nothing bid, the caller's check will undo it.
                 OK => {
@@ -190,7 +202,7 @@ impl Session {
     }
 
     /// Like [`Self::fits`], relieving the quota if need be.
-    #[cold]
+    #[inline(never)]
     pub fn can_keep(&self, device: &Device) -> bool {
         self.fits(device) || {
             self.relieve(device);

@@ -2,9 +2,10 @@
 
 use crate::driver::cuda::Card;
 use crate::hooks::context::Contexts;
+use crate::process::Mutex;
 use gpushare_protocol::segment::{Figures, Gpu, Layout, Slot};
 use gpushare_protocol::{settings::Human, uuid::Uuid};
-use std::sync::{Mutex, atomic::AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 pub struct Device {
     pub ordinal: i32,

@@ -2,12 +2,12 @@
 //!
 //! The card's free memory is never used for this: a neighbour changes it too.
 
-use super::{Bid, Device};
+use super::{Bid, Device, Kind};
 use crate::driver::{nvml::Nvml, types::NvmlProcess};
-use crate::process::{fork, lock};
+use crate::process::fork;
 use crate::{log, session::Session};
 use gpushare_protocol::{PAGE, settings::LogLevel};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 /// The inode of the host's pid namespace, which is the same on every Linux.
@@ -136,7 +136,7 @@ impl Session {
         )
     }
 
-    /// Brings a device's unseen memory up to date, and gives the change.
+    /// Brings a device's unseen memory up to date.
     ///
     /// `guess` is the change that the caller expects. It stands if NVML has no figure. While other
     /// threads allocate, the figure only bounds the truth, and the guess is moved into the bounds.
@@ -146,40 +146,40 @@ impl Session {
         loop {
             tries -= 1;
             self.read_reserves(device);
-            let churn_before = lock(&self.ledger).books(device).churn;
+            let churn_before = self.ledger.lock().books(device).churn;
             let figure = self.figure(device);
             self.read_reserves(device);
 
-            let mut ledger = lock(&self.ledger);
+            let mut ledger = self.ledger.lock();
             let books = *ledger.books(device);
             let churn = books.churn.wrapping_sub(churn_before);
             if churn > 0 && figure.is_some() && tries > 0 {
                 continue;
             }
-            let open_bids = device
+            // Calls under way can have raised the figure by their bids, or lowered it by anything.
+            let bids = device
                 .figures
                 .claimed()
-                .saturating_sub(books.held() + own_bid);
-            let doubt = churn
-                .saturating_add(open_bids)
-                .saturating_add(books.changing);
+                .saturating_sub(books.held + own_bid);
+            let is_freeing = self.frees_begun.load(SeqCst) != ledger.frees_ended;
+            let (above, below) = (
+                churn.saturating_add(bids),
+                if is_freeing { u64::MAX } else { churn },
+            );
             // A figure that leaves out a live context, or is below the count, is not this one's.
             let figure = figure
                 .and_then(|listed| listed.or((books.contexts == 0).then_some(0)))
-                .filter(|figure| figure.saturating_add(doubt) >= books.counted);
+                .filter(|figure| figure.saturating_add(below) >= books.counted());
             let guessed = books.unseen.saturating_add_signed(guess);
             let unseen = figure.map_or(guessed, |figure| {
-                let least = figure.saturating_sub(doubt).saturating_sub(books.counted);
-                guessed.clamp(least, figure.saturating_add(doubt) - books.counted)
+                let least = figure.saturating_sub(above).saturating_sub(books.counted());
+                guessed.clamp(least, figure.saturating_add(below) - books.counted())
             });
-            ledger.post(device, bid, |books| {
-                books.unseen = unseen;
-                books.metered = figure.is_some();
-            });
-            let is_exact = figure.is_some() && doubt == 0;
+            ledger.resize(device, Kind::Unseen, books.unseen, unseen, bid);
+            ledger.books(device).metered = figure.is_some();
             return Reading {
                 growth: unseen.saturating_sub(books.unseen),
-                is_exact,
+                is_exact: figure.is_some() && above == 0 && below == 0,
             };
         }
     }

@@ -12,10 +12,11 @@ mod meter;
 mod pages;
 mod refusal;
 mod reserves;
+mod table;
 mod watcher;
 
 pub use bid::{Bid, Need, Purpose, pages_for};
 pub use device::Device;
-pub use ledger::{Block, Ledger};
+pub use ledger::{Block, Kind, Ledger};
 pub use meter::Meter;
 pub use reserves::Reserves;

@@ -1,74 +1,92 @@
 //! Which of the driver's pages a set of address ranges touches.
 
+use super::table::Table;
 use gpushare_protocol::PAGE;
-use rustc_hash::FxHashMap;
-use std::collections::hash_map::Entry;
 
 /// The driver's alignment, so the least that a range takes of a page.
 const GRAIN: u64 = 512;
-const CLASS_SHIFT: u32 = 48;
 
 /// Only a range's first and last page can be shared, so only those are recorded, with the bytes in
-/// use. Each `class` (a device and a kind of memory) is counted apart: the driver may give a freed
-/// page to another device before the shim has noted the free.
+/// use. Each `class` (a device and a kind of memory; 1 to 511) is counted apart: the driver may
+/// give a freed page to another device before the shim has noted the free.
 #[derive(Default)]
-pub struct Pages(FxHashMap<u64, u64>);
+pub struct Pages(Table<u64>);
 
-/// Calls `part` with the key and the bytes of each page that the range covers in part, and gives
-/// the bytes of those that it covers whole.
+/// The bytes at a range's start and at its end that cover only part of a page.
 #[inline(always)]
-fn split(class: u64, start: u64, size: u64, mut part: impl FnMut(u64, u64)) -> u64 {
-    let mut part = |address: u64, bytes: u64| {
-        part(
-            (class << CLASS_SHIFT) | (address / PAGE),
-            bytes.next_multiple_of(GRAIN),
-        );
-    };
+fn ends(start: u64, size: u64) -> (u64, u64) {
     let head = size.min(start.wrapping_neg() % PAGE);
-    let tail = (size - head) % PAGE;
-    if head > 0 {
-        part(start, head);
-    }
-    if tail > 0 {
-        part(start.wrapping_add(size - tail), tail);
-    }
-    size - head - tail
+    (head, (size - head) % PAGE)
+}
+
+#[inline(always)]
+fn key(class: u64, address: u64) -> u64 {
+    (address & !(PAGE - 1)) | class
+}
+
+#[inline(always)]
+fn grains(bytes: u64) -> u64 {
+    (bytes + GRAIN - 1) & !(GRAIN - 1)
 }
 
 impl Pages {
     /// Records a range, and gives the bytes of the pages that it is the first to touch.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, class: u64, start: u64, size: u64) -> u64 {
-        let mut fresh = 0;
-        let whole = split(class, start, size, |page, bytes| {
-            let used = self.0.entry(page).or_insert(0);
-            fresh += if *used == 0 { PAGE } else { 0 };
-            *used += bytes;
-        });
-        whole + fresh
+        if start % PAGE + size < PAGE {
+            return self.occupy(key(class, start), size);
+        }
+        let (head, tail) = ends(start, size);
+        let last = start.wrapping_add(size);
+        size - head - tail
+            + self.occupy(key(class, start), head)
+            + self.occupy(key(class, last), tail)
     }
 
     /// Forgets a range, and gives the bytes of the pages that it was the last to touch.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, class: u64, start: u64, size: u64) -> u64 {
-        let mut emptied = 0;
-        let whole = split(class, start, size, |page, bytes| {
-            if let Entry::Occupied(mut used) = self.0.entry(page) {
-                *used.get_mut() -= bytes;
-                if *used.get() == 0 {
-                    used.remove();
-                    emptied += PAGE;
-                }
+        if start % PAGE + size < PAGE {
+            return self.vacate(key(class, start), size);
+        }
+        let (head, tail) = ends(start, size);
+        let last = start.wrapping_add(size);
+        size - head - tail
+            + self.vacate(key(class, start), head)
+            + self.vacate(key(class, last), tail)
+    }
+
+    #[inline(always)]
+    fn occupy(&mut self, page: u64, bytes: u64) -> u64 {
+        if bytes == 0 {
+            return 0;
+        }
+        match self.0.insert_new(page, grains(bytes)) {
+            None => PAGE,
+            Some(used) => {
+                *used += grains(bytes);
+                0
             }
+        }
+    }
+
+    #[inline(always)]
+    fn vacate(&mut self, page: u64, bytes: u64) -> u64 {
+        if bytes == 0 {
+            return 0;
+        }
+        let emptied = self.0.remove_if(page, |used| {
+            *used -= grains(bytes);
+            *used == 0
         });
-        whole + emptied
+        if emptied.is_some() { PAGE } else { 0 }
     }
 
     /// Whether a page that is already counted might have room for `bytes`.
     pub fn has_room(&self, class: u64, bytes: u64) -> bool {
         self.0
             .iter()
-            .any(|(page, used)| page >> CLASS_SHIFT == class && used + bytes <= PAGE)
+            .any(|(page, used)| page % PAGE == class && used + bytes <= PAGE)
     }
 }
 

@@ -2,12 +2,12 @@
 //!
 //! A reserve is charged by the size that the driver reports for it, not by what is live in it.
 
-use super::{Bid, Device};
+use super::{Bid, Device, Kind};
 use crate::driver::types::Handle;
-use crate::{process::lock, session::Session};
+use crate::process::Mutex;
+use crate::session::Session;
 use gpushare_protocol::MAX_GPUS;
-use rustc_hash::FxHashMap;
-use std::sync::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Handles are reused, and a pool's blocks can outlive it, so pools get numbers of their own.
@@ -39,8 +39,8 @@ struct State {
     loans: FxHashMap<u64, Loan>,
     /// By ordinal: the graph pool's charge, once a graph has allocated there.
     graphs: [Option<u64>; MAX_GPUS],
-    /// Graphs between their upload and their launch. A trim would let them grow unchecked.
-    uploads: u32,
+    /// Streams with frees that may have finished unnoticed.
+    freeing_streams: FxHashSet<Handle>,
 }
 
 impl State {
@@ -52,6 +52,9 @@ impl State {
 #[derive(Default)]
 pub struct Reserves {
     state: Mutex<State>,
+    /// Held from a graph's upload to its launch. Another graph's upload would count on the same
+    /// memory, and a trim would let this one grow unchecked.
+    pub launching: Mutex<()>,
     in_use: AtomicBool,
 }
 
@@ -64,7 +67,7 @@ impl Reserves {
 
     /// Notes where a pool's memory is, unless that is known.
     pub fn note_pool(&self, handle: Handle, ordinal: Option<i32>, managed: bool) {
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         state.ids.entry(handle).or_insert_with(|| {
             let pool = Pool {
                 handle: Some(handle),
@@ -83,7 +86,7 @@ impl Reserves {
     /// For a known pool: the device that it is charged to, if any, and whether it is managed. A
     /// managed pool with no device of its own is charged to that of its first `user`.
     pub fn locate(&self, handle: Handle, user: i32) -> Option<(Option<i32>, bool)> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let pool = state.pool(handle)?;
         pool.ordinal = pool.ordinal.or(pool.managed.then_some(user));
         Some((pool.ordinal, pool.managed))
@@ -91,27 +94,29 @@ impl Reserves {
 
     /// What a pool is charged for and has not lent.
     pub fn spare(&self, handle: Handle) -> u64 {
-        lock(&self.state)
+        self.state
+            .lock()
             .pool(handle)
             .map_or(0, |pool| pool.charged.saturating_sub(pool.live))
     }
 
     pub fn graph_charge(&self, device: &Device) -> u64 {
-        lock(&self.state).graphs[device.ordinal as usize].unwrap_or(0)
+        self.state.lock().graphs[device.ordinal as usize].unwrap_or(0)
     }
 
-    /// Runs `work` with this process's own trims of graph memory held off.
-    pub fn keeping_graphs<T>(&self, work: impl FnOnce() -> T) -> T {
-        lock(&self.state).uploads += 1;
-        let result = work();
-        lock(&self.state).uploads -= 1;
-        result
+    /// Notes a stream on which a block has been freed.
+    pub fn note_stream(&self, stream: Handle) {
+        self.state.lock().freeing_streams.insert(stream);
+    }
+
+    /// Call it before a context ends, which takes its streams along.
+    pub fn forget_streams(&self) {
+        self.state.lock().freeing_streams.clear();
     }
 
     /// Takes a block out before the driver frees it, after which its address may be reused.
-    pub fn begin_free(&self, address: u64) -> Option<Loan> {
-        self.in_use()
-            .then(|| lock(&self.state).loans.remove(&address))?
+    pub fn take_loan(&self, address: u64) -> Option<Loan> {
+        self.state.lock().loans.remove(&address)
     }
 }
 
@@ -119,7 +124,7 @@ impl Session {
     /// Records a block that a pool has lent, and posts the pool's new size.
     pub fn post_loan(&self, handle: Handle, address: u64, size: u64, bid: Bid) {
         self.reserves.in_use.store(true, Relaxed);
-        let state = &mut *lock(&self.reserves.state);
+        let state = &mut *self.reserves.state.lock();
         let Some(&id) = state.ids.get(&handle) else {
             return;
         };
@@ -134,7 +139,7 @@ impl Session {
 
     /// `gone` is `None` if the driver refused, else whether the pool may have shrunk already.
     pub fn end_loan(&self, address: u64, loan: Loan, gone: Option<bool>) {
-        let state = &mut *lock(&self.reserves.state);
+        let state = &mut *self.reserves.state.lock();
         match gone {
             None => drop(state.loans.insert(address, loan)),
             Some(gone) => self.repay(state, loan, gone),
@@ -156,10 +161,17 @@ impl Session {
         }
     }
 
+    /// Call it before a stream is destroyed.
+    pub fn forget_stream(&self, stream: Handle) {
+        if self.reserves.in_use() && self.reserves.state.lock().freeing_streams.remove(&stream) {
+            self.cuda.notice_if_idle(stream);
+        }
+    }
+
     /// Destroys a pool. The lock is held over the call, which does not wait for the GPU, so that no
     /// other thread asks the driver about a dead handle.
     pub fn end_pool(&self, handle: Handle, destroy: impl FnOnce() -> bool) {
-        let state = &mut *lock(&self.reserves.state);
+        let state = &mut *self.reserves.state.lock();
         let Some(id) = destroy().then(|| state.ids.remove(&handle)).flatten() else {
             return;
         };
@@ -184,16 +196,17 @@ impl Session {
         // A managed or destroyed pool may report less than it has lent.
         let (old, new) = (pool.charged, pool.reserved.max(pool.live));
         pool.charged = new;
-        lock(&self.ledger).post(device, bid, |books| match pool.handle {
-            None if new < old => books.hand_over(pool.managed, old - new),
-            _ => *books.column(pool.managed) = *books.column(pool.managed) + new - old,
-        });
+        let (mut ledger, kind) = (self.ledger.lock(), Kind::of(pool.managed));
+        match pool.handle {
+            None if new < old => ledger.hand_over(device, kind, old - new),
+            _ => ledger.resize(device, kind, old, new, bid),
+        }
     }
 
     /// Posts the graph pool's size.
     pub fn post_graphs(&self, device: &Device, bid: Option<Bid>) {
         self.reserves.in_use.store(true, Relaxed);
-        let mut state = lock(&self.reserves.state);
+        let mut state = self.reserves.state.lock();
         let charged = state.graphs[device.ordinal as usize].get_or_insert(0);
         self.cuda.relaxed(|| self.read_graphs(device, charged, bid));
     }
@@ -201,9 +214,9 @@ impl Session {
     fn read_graphs(&self, device: &Device, charged: &mut u64, bid: Option<Bid>) {
         let new = self.cuda.graph_reserved(device.ordinal).unwrap_or(*charged);
         let old = std::mem::replace(charged, new);
-        lock(&self.ledger).post(device, bid, |books| {
-            books.counted = books.counted + new - old
-        });
+        self.ledger
+            .lock()
+            .resize(device, Kind::Counted, old, new, bid);
     }
 
     /// Posts the present sizes of a device's reserves.
@@ -220,7 +233,14 @@ impl Session {
         if !self.reserves.in_use() {
             return;
         }
-        let state = &mut *lock(&self.reserves.state);
+        let no_launch = trim.then(|| self.reserves.launching.try_lock()).flatten();
+        let state = &mut *self.reserves.state.lock();
+        if trim {
+            // A default stream is another one on each thread or in each context, so it stays.
+            state
+                .freeing_streams
+                .retain(|&stream| !self.cuda.notice_if_idle(stream) || stream <= 2);
+        }
         self.cuda.relaxed(|| {
             for pool in state
                 .pools
@@ -233,7 +253,7 @@ impl Session {
                 self.read_pool(pool, None);
             }
             if let Some(charged) = &mut state.graphs[device.ordinal as usize] {
-                if trim && state.uploads == 0 {
+                if no_launch.is_some() {
                     self.cuda.cuDeviceGraphMemTrim(device.ordinal);
                 }
                 self.read_graphs(device, charged, None);

@@ -32,6 +32,7 @@ functions! {
     pub cuDevicePrimaryCtxRelease_v2(device: i32);
     pub cuDevicePrimaryCtxReset_v2(device: i32);
     cuMemAlloc_v2(address: &mut u64, bytes: u64);
+    cuMemGetInfo_v2(free: &mut u64, total: &mut u64);
     pub cuMemFree_v2(address: u64);
     pub cuMemFreeAsync(address: u64, stream: Handle);
     pub cuMemRelease(handle: u64);
@@ -84,7 +85,9 @@ impl Cuda {
 
     #[inline]
     pub fn current_context(&self) -> Handle {
-        read(|context| self.cuCtxGetCurrent(context)).unwrap_or(0)
+        let mut context = 0;
+        self.cuCtxGetCurrent(&mut context);
+        context
     }
 
     #[inline]
@@ -160,16 +163,29 @@ impl Cuda {
     /// Waits for a stream, but not for ever: its work may be waiting for this very thread.
     pub fn drain(&self, stream: Handle) {
         let deadline = Instant::now() + Duration::from_secs(10);
-        self.relaxed(|| {
-            while self.cuStreamQuery(stream) == NOT_READY {
-                if Instant::now() > deadline {
-                    return;
-                }
-                std::thread::sleep(Duration::from_micros(200));
-            }
-            // A pool lets go only of what a synchronisation has shown to be idle.
-            self.cuStreamSynchronize(stream);
-        });
+        while !self.notice_if_idle(stream) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+
+    /// Synchronises a stream if that takes no time, since a pool lets go only of what the host has
+    /// seen to be idle. `false` if the stream is busy.
+    pub fn notice_if_idle(&self, stream: Handle) -> bool {
+        self.relaxed(
+            || match self.runs(stream).then(|| self.cuStreamQuery(stream)) {
+                Some(OK) => self.cuStreamSynchronize(stream) != NOT_READY,
+                code => code != Some(NOT_READY),
+            },
+        )
+    }
+
+    /// Whether a fault on the GPU has ruined the current context, so that every call fails.
+    pub fn is_ruined(&self) -> bool {
+        const ECC_UNCORRECTABLE: Code = 214;
+        matches!(
+            self.relaxed(|| self.cuMemGetInfo_v2(&mut 0, &mut 0)),
+            ECC_UNCORRECTABLE | 700..800
+        )
     }
 
     pub fn current_pool(&self, device: i32) -> Option<Handle> {

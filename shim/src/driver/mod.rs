@@ -126,27 +126,35 @@ macro_rules! functions {
      $($(#[$note:meta])* $vis:vis $name:ident($($arg:ident: $kind:ty),*);)+) => {
         #[allow(non_snake_case)]
         pub struct $type {
-            $($name: Option<unsafe extern "C" fn($($kind),*) -> Code>),+
+            $($name: unsafe extern "C" fn($($kind),*) -> Code),+
         }
 
         #[allow(non_snake_case)]
         impl $type {
             /// `None` while the process has not loaded the library.
             pub fn get() -> Option<&'static Self> {
+                use std::{ffi::c_void, ptr::NonNull};
                 use $crate::driver::{$library, c_name};
                 static FOUND: once_cell::race::OnceBox<$type> = once_cell::race::OnceBox::new();
                 $library.is_loaded().then(|| FOUND.get_or_init(|| Box::new(Self {
-                    $($name: $library.symbol(c_name(concat!(stringify!($name), "\0"))).map(|found| {
-                        // SAFETY: the declaration follows NVIDIA's header.
-                        unsafe { std::mem::transmute::<_, unsafe extern "C" fn($($kind),*) -> Code>(found) }
-                    })),+
+                    $($name: {
+                        type Function = unsafe extern "C" fn($($kind),*) -> Code;
+                        extern "C" fn missing($(_: $kind),*) -> Code {
+                            $missing
+                        }
+                        match $library.symbol(c_name(concat!(stringify!($name), "\0"))) {
+                            // SAFETY: the declaration follows NVIDIA's header.
+                            Some(found) => unsafe { std::mem::transmute::<NonNull<c_void>, Function>(found) },
+                            None => missing,
+                        }
+                    }),+
                 })))
             }
 
             $($(#[$note])* #[inline] $vis fn $name(&self, $($arg: $kind),*) -> Code {
                 // SAFETY: pointers are references, or come from the wrappers beside this
                 // declaration. Handles are the driver's own, or are passed on from the app.
-                self.$name.map_or($missing, |function| unsafe { function($($arg),*) })
+                unsafe { (self.$name)($($arg),*) }
             })+
         }
     };

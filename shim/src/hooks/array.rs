@@ -5,10 +5,10 @@ use crate::account::{Device, Need, Purpose, pages_for};
 use crate::driver::types::{Array2D, Array3D, Handle};
 use crate::driver::{Code, OK};
 use crate::edge::{Arg, Call, Word};
-use crate::{process::lock, session::Session};
+use crate::process::Mutex;
+use crate::session::Session;
 use gpushare_protocol::{PAGE, settings::MAX_SIZE};
 use rustc_hash::FxHashMap;
-use std::sync::Mutex;
 
 /// With these flags the depth counts layers or faces, which a mipmap does not halve.
 const LAYERED_OR_CUBEMAP: u32 = 0x01 | 0x04;
@@ -27,8 +27,8 @@ pub struct Arrays(Mutex<FxHashMap<Handle, Array>>);
 
 impl Arrays {
     /// Forgets the arrays of destroyed contexts, and gives the sum of their estimates.
-    pub fn purge(&self, device: &Device, gone: impl Fn(Handle) -> bool) -> u64 {
-        let mut arrays = lock(&self.0);
+    pub fn purge(&self, device: &Device, gone: &dyn Fn(Handle) -> bool) -> u64 {
+        let mut arrays = self.0.lock();
         let gone =
             arrays.extract_if(|_, array| array.ordinal == device.ordinal && gone(array.context));
         gone.map(|(_, array)| array.estimate).sum()
@@ -158,13 +158,9 @@ fn create<W: Word>(
         Ok(bid) => bid,
         Err(code) => return code,
     };
-    let estimate = if padded > PAGE / 2 {
-        pages_for(padded)
-    } else {
-        padded
-    };
+    let estimate = pages_for(padded);
     let (handle, context) = (out.get().unwrap_or(0), cuda.current_context());
-    lock(&session.arrays.0).insert(
+    session.arrays.0.lock().insert(
         handle,
         Array {
             ordinal: device.ordinal,
@@ -187,15 +183,15 @@ fn create<W: Word>(
 }
 
 pub fn destroy(session: &Session, handle: Handle, call: impl Call) -> Code {
-    let Some(array) = lock(&session.arrays.0).remove(&handle) else {
+    let Some(array) = session.arrays.0.lock().remove(&handle) else {
         return call();
     };
     let device = &session.devices[array.ordinal as usize];
-    let code = session.changing(device, pages_for(array.estimate), call);
+    let code = session.freeing(call);
     if code == OK {
         session.measure(device, None, -(array.estimate as i64));
     } else {
-        lock(&session.arrays.0).insert(handle, array);
+        session.arrays.0.lock().insert(handle, array);
     }
     code
 }

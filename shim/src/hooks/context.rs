@@ -3,7 +3,7 @@
 use crate::account::{Device, Need, Purpose};
 use crate::driver::{Code, OK, types::Handle};
 use crate::edge::{Arg, Call};
-use crate::{process::lock, session::Session};
+use crate::session::Session;
 use gpushare_protocol::PAGE;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,12 +28,14 @@ struct Created {
     attachments: u32,
 }
 
-/// Makes a context within the quota, and gives its cost. `enter` runs a closure with the new
+/// Makes a context within the quota, and gives its cost. Of `flags`, the low three bits choose
+/// one way to schedule. `enter` runs a closure with the new
 /// context current.
 fn establish(
     session: &'static Session,
     device: &Device,
     out: Arg<Handle>,
+    flags: u32,
     enter: impl FnOnce(&dyn Fn()),
     undo: impl FnOnce(Handle),
     call: impl Call,
@@ -46,11 +48,11 @@ fn establish(
         purpose: Purpose::Context,
         most: estimate,
         least,
-        doubtful: || out.is_null(),
+        doubtful: || out.is_null() || flags > 0xff || (flags & 7).count_ones() > 1,
     };
     let bid = session.request(device, need, call)?;
 
-    lock(&session.ledger).books(device).contexts += 1;
+    session.ledger.lock().books(device).contexts += 1;
     if session.needs_probe(device) {
         enter(&|| session.probe(device));
     }
@@ -68,7 +70,7 @@ fn establish(
     }
     undo(out.get().unwrap_or(0));
     out.set(0);
-    lock(&session.ledger).books(device).contexts -= 1;
+    session.ledger.lock().books(device).contexts -= 1;
     session.measure(device, None, -(cost as i64));
     Err(session.refuse(device, Purpose::Context, cost))
 }
@@ -83,14 +85,20 @@ fn on_device(
     let Some(device) = session.device(ordinal) else {
         return call();
     };
-    let made = work(device, &mut lock(&device.contexts));
+    let made = work(device, &mut device.contexts.lock());
     made.map(|()| session.watch()).err().unwrap_or(OK)
 }
 
-pub fn create(session: &'static Session, out: Arg<Handle>, ordinal: i32, call: impl Call) -> Code {
+pub fn create(
+    session: &'static Session,
+    out: Arg<Handle>,
+    flags: u32,
+    ordinal: i32,
+    call: impl Call,
+) -> Code {
     on_device(session, ordinal, call, |device, contexts| {
         let undo = |context| _ = session.cuda.cuCtxDestroy_v2(context);
-        let cost = establish(session, device, out, |probe| probe(), undo, call)?;
+        let cost = establish(session, device, out, flags, |probe| probe(), undo, call)?;
         contexts.created.insert(
             out.get().unwrap_or(0),
             Created {
@@ -118,8 +126,10 @@ fn activate(
     {
         return crate::driver::check(call());
     }
-    // It was ended by a call that the shim did not see.
-    end_primary(session, device, contexts);
+    if contexts.primary.is_some() {
+        // It was ended by a call that the shim did not see.
+        deactivate(session, device, contexts, || OK);
+    }
     let undo = |handle| {
         release(handle);
         // References from before a reset would keep it alive.
@@ -128,7 +138,7 @@ fn activate(
         }
     };
     let enter = |probe: &dyn Fn()| _ = cuda.within_primary(device.ordinal, probe);
-    contexts.primary = Some(establish(session, device, out, enter, undo, call)?);
+    contexts.primary = Some(establish(session, device, out, 0, enter, undo, call)?);
     Ok(())
 }
 
@@ -151,11 +161,10 @@ pub fn create_green(
         let green = out.get().unwrap_or(0);
         let cost = session.measure(device, None, 0).growth;
         if cost > 0 && !session.can_keep(device) {
-            release(green);
+            deactivate(session, device, contexts, || {
+                session.cuda.cuGreenCtxDestroy(green)
+            });
             out.set(0);
-            if session.cuda.primary_is_active(ordinal) == Some(false) {
-                end_primary(session, device, contexts);
-            }
             session.measure(device, None, 0);
             return Err(session.refuse(device, Purpose::Context, cost));
         }
@@ -164,28 +173,44 @@ pub fn create_green(
     })
 }
 
-/// Refunds the blocks and arrays of the contexts that have `gone`, and the `cost` of one that ended.
-fn settle(session: &Session, device: &Device, cost: Option<u64>, gone: impl Fn(Handle) -> bool) {
-    let arrays = session.arrays.purge(device, &gone);
-    let mut ledger = lock(&session.ledger);
-    ledger.purge(device, &gone);
+/// Refunds the blocks and arrays of the contexts that have `gone`, and the `cost` of one that has
+/// ended. Gives the unseen memory that should have gone with them, if anything may have.
+fn purge(
+    session: &Session,
+    device: &Device,
+    cost: Option<u64>,
+    gone: &dyn Fn(Handle) -> bool,
+) -> u64 {
+    let arrays = session.arrays.purge(device, gone);
+    let mut ledger = session.ledger.lock();
+    ledger.purge(session, device, gone);
     ledger.books(device).contexts -= u32::from(cost.is_some());
-    drop(ledger);
-    session.measure(device, None, -((arrays + cost.unwrap_or(0)) as i64));
+    arrays + cost.unwrap_or(0)
 }
 
-fn end_primary(session: &Session, device: &Device, contexts: &mut Contexts) {
-    if contexts.primary.is_some() || device.figures.held() > 0 {
-        let cost = contexts.primary.take();
-        settle(session, device, cost, |context| {
-            !contexts.created.contains_key(&context)
-        });
+fn purge_primary(session: &Session, device: &Device, contexts: &mut Contexts) -> u64 {
+    let cost = contexts.primary.take();
+    purge(session, device, cost, &|context| {
+        !contexts.created.contains_key(&context)
+    })
+}
+
+/// Makes a call that may end a context. If it succeeds, `purge` posts what has gone, if anything.
+fn ending(
+    session: &Session,
+    device: &Device,
+    call: impl Call,
+    purge: impl FnOnce() -> Option<u64>,
+) -> Code {
+    session.reserves.forget_streams();
+    let (code, freed) = session.freeing(|| {
+        let code = call();
+        (code, (code == OK).then(purge).flatten())
+    });
+    if let Some(freed) = freed {
+        session.measure(device, None, -(freed as i64));
     }
-}
-
-/// Makes a call that may end a context, and tells whether it succeeded.
-fn ending(session: &Session, device: &Device, call: impl Call) -> Code {
-    session.changing(device, device.figures.held(), call)
+    code
 }
 
 /// Makes a call that drops a reference to the primary context, and so may destroy it.
@@ -195,30 +220,27 @@ fn deactivate(
     contexts: &mut Contexts,
     call: impl Call,
 ) -> Code {
-    let code = ending(session, device, call);
-    if code == OK && session.cuda.primary_is_active(device.ordinal) == Some(false) {
-        end_primary(session, device, contexts);
-    }
-    code
+    ending(session, device, call, || {
+        let has_ended = session.cuda.primary_is_active(device.ordinal) == Some(false);
+        has_ended.then(|| purge_primary(session, device, contexts))
+    })
 }
 
 pub fn release(session: &Session, ordinal: i32, call: impl Call) -> Code {
     let Some(device) = session.device(ordinal) else {
         return call();
     };
-    deactivate(session, device, &mut lock(&device.contexts), call)
+    deactivate(session, device, &mut device.contexts.lock(), call)
 }
 
 pub fn reset(session: &Session, ordinal: i32, call: impl Call) -> Code {
     let Some(device) = session.device(ordinal) else {
         return call();
     };
-    let contexts = &mut *lock(&device.contexts);
-    let code = ending(session, device, call);
-    if code == OK {
-        end_primary(session, device, contexts);
-    }
-    code
+    let contexts = &mut *device.contexts.lock();
+    ending(session, device, call, || {
+        Some(purge_primary(session, device, contexts))
+    })
 }
 
 /// Runs `work` under the lock of the device that `owns` a context; else just makes the call.
@@ -231,7 +253,7 @@ fn on_owner(
     let mut locked = session
         .devices
         .iter()
-        .map(|device| (device, lock(&device.contexts)));
+        .map(|device| (device, device.contexts.lock()));
     match locked.find(|(_, contexts)| owns(contexts)) {
         Some((device, mut contexts)) => work(device, &mut contexts),
         None => call(),
@@ -268,17 +290,15 @@ fn let_go(session: &Session, handle: Handle, attachments: u32, call: impl Call) 
         |all| all.created.contains_key(&handle),
         call,
         |device, contexts| {
-            let code = ending(session, device, call);
-            if let Some(created) = contexts.created.get_mut(&handle).filter(|_| code == OK) {
+            ending(session, device, call, || {
+                let created = contexts.created.get_mut(&handle)?;
                 created.attachments = created.attachments.saturating_sub(attachments);
-                if created.attachments == 0 {
-                    settle(session, device, Some(created.cost), |context| {
-                        context == handle
-                    });
-                    contexts.created.remove(&handle);
-                }
-            }
-            code
+                let ended =
+                    (created.attachments == 0).then(|| contexts.created.remove(&handle))??;
+                Some(purge(session, device, Some(ended.cost), &|context| {
+                    context == handle
+                }))
+            })
         },
     )
 }
@@ -287,7 +307,7 @@ pub fn attach(session: &Session, out: Arg<Handle>, call: impl Call) -> Code {
     let code = call();
     if code == OK
         && let Some((device, handle)) = session.current_device().zip(out.get())
-        && let Some(created) = lock(&device.contexts).created.get_mut(&handle)
+        && let Some(created) = device.contexts.lock().created.get_mut(&handle)
     {
         created.attachments = created.attachments.saturating_add(1);
     }

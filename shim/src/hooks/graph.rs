@@ -6,11 +6,12 @@ use crate::account::{Bid, Device, Need, Purpose};
 use crate::driver::types::{Handle, InstantiateParams};
 use crate::driver::{Code, OK};
 use crate::edge::{Arg, Call};
-use crate::{process::lock, session::Session};
+use crate::process::Mutex;
+use crate::session::Session;
 use gpushare_protocol::settings::MAX_SIZE;
 use rustc_hash::FxHashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
 /// What a graph allocates on one device. It needs something between the two, as its allocations
 /// may reuse each other's memory.
@@ -30,10 +31,10 @@ pub struct Graphs {
 impl Graphs {
     fn set(&self, exec: Handle, appetites: Arc<[Appetite]>) {
         if appetites.is_empty() {
-            lock(&self.appetites).remove(&exec);
+            self.appetites.lock().remove(&exec);
         } else {
             self.in_use.store(true, Relaxed);
-            lock(&self.appetites).insert(exec, appetites);
+            self.appetites.lock().insert(exec, appetites);
         }
     }
 
@@ -41,7 +42,7 @@ impl Graphs {
     fn get(&self, exec: Handle) -> Option<Arc<[Appetite]>> {
         self.in_use
             .load(Relaxed)
-            .then(|| lock(&self.appetites).get(&exec).cloned())?
+            .then(|| self.appetites.lock().get(&exec).cloned())?
     }
 }
 
@@ -132,7 +133,7 @@ pub fn update(session: &'static Session, exec: Handle, graph: Handle, call: impl
 }
 
 pub fn destroy(session: &Session, exec: Handle, call: impl Call) -> Code {
-    let taken = lock(&session.graphs.appetites).remove(&exec);
+    let taken = session.graphs.appetites.lock().remove(&exec);
     let code = call();
     if let Some(appetites) = taken.filter(|_| code != OK) {
         session.graphs.set(exec, appetites);
@@ -190,26 +191,21 @@ fn upload_first(
             Ok(bids) => bids,
             Err(code) => return code,
         };
-        let outcome = session.reserves.keeping_graphs(|| {
-            // If this fails, the real call will say why.
-            session.cuda.cuGraphUpload(exec, stream);
-            post(session, bids);
-            if let Some(over) = appetites
-                .iter()
-                .find(|appetite| !session.fits(appetite.device))
-            {
-                return Err(over);
-            }
+        let launching = session.reserves.launching.lock();
+        // If this fails, the real call will say why.
+        session.cuda.cuGraphUpload(exec, stream);
+        post(session, bids);
+        let Some(over) = appetites
+            .iter()
+            .find(|appetite| !session.fits(appetite.device))
+        else {
             let code = call();
             appetites
                 .iter()
                 .for_each(|appetite| session.post_graphs(appetite.device, None));
-            Ok(code)
-        });
-        let over = match outcome {
-            Ok(code) => return code,
-            Err(over) => over,
+            return code;
         };
+        drop(launching);
         session.cuda.drain(stream);
         appetites
             .iter()

@@ -1,10 +1,11 @@
 //! Plain, pitched and managed allocations, and the frees of any pointer.
 
 use crate::account::{Block, Device, Need, Purpose, pages_for};
-use crate::driver::{Code, OK};
+use crate::driver::{Code, OK, types::Handle};
 use crate::edge::{Arg, Call, Word};
-use crate::{process::lock, session::Session};
+use crate::session::Session;
 use gpushare_protocol::settings::MAX_SIZE;
+use std::sync::atomic::Ordering::SeqCst;
 
 /// Rows are padded to this on every known GPU. Any other padding is found after the call.
 const PITCH_ALIGNMENT: u64 = 512;
@@ -75,24 +76,24 @@ fn take<W: Word>(
         return call();
     };
     let context = session.cuda.current_context();
-    let block = move |size| Block {
-        size,
-        context,
-        ordinal: device.ordinal as u8,
-        managed,
-    };
+    let block = move |size| Block::new(device, managed, context, size);
     let need = Need {
         purpose: Purpose::Memory,
         most: pages_for(likely),
-        least: move || lock(&session.ledger).least_for(&block(likely)),
+        least: move || session.ledger.lock().least_for(&block(likely)),
         doubtful: move || out.is_null() || likely == 0 || doubtful(device),
     };
     let bid = match session.request(device, need, call) {
         Ok(bid) => bid,
         Err(code) => return code,
     };
-    let (address, size) = (out.get().map_or(0, Into::into), actual().min(MAX_SIZE));
-    let overdrawn = lock(&session.ledger).add(&session.devices, address, block(size), bid);
+    let (address, size) = (out.get().map_or(0, Into::into), actual());
+    let mut block = block(size);
+    block.stamp = session.frees_begun.load(SeqCst);
+    let overdrawn = session
+        .ledger
+        .lock()
+        .add(session, device, address, block, bid);
     if overdrawn && !session.can_keep(device) {
         out.set(W::default());
         return undo(session, device, address, size);
@@ -113,27 +114,43 @@ pub fn free(session: &'static Session, address: u64, call: impl Call) -> Code {
     give_back(session, address, true, call)
 }
 
-pub fn free_async(session: &'static Session, address: u64, call: impl Call) -> Code {
-    give_back(session, address, false, call)
+pub fn free_async(
+    session: &'static Session,
+    address: u64,
+    stream: Handle,
+    call: impl Call,
+) -> Code {
+    let code = give_back(session, address, false, call);
+    if code == OK && session.reserves.in_use() {
+        session.reserves.note_stream(stream);
+    }
+    code
 }
 
 /// Either free takes either family's pointers, from any device's context. One that the shim never
 /// saw is the driver's business.
 #[inline(always)]
 fn give_back(session: &'static Session, address: u64, at_once: bool, call: impl Call) -> Code {
-    let block = lock(&session.ledger).begin_free(address);
-    let loan = if block.is_none() {
-        session.reserves.begin_free(address)
-    } else {
-        None
-    };
+    if session.reserves.in_use()
+        && let Some(code) = repay(session, address, at_once, call)
+    {
+        return code;
+    }
+    let ticket = session.begin_free();
     let code = call();
-    let gone = (code == OK).then_some(at_once);
-    if let Some(block) = block {
-        let device = &session.devices[usize::from(block.ordinal)];
-        lock(&session.ledger).end_free(device, address, block, gone);
-    } else if let Some(loan) = loan {
-        session.end_loan(address, loan, gone);
+    let mut ledger = session.ledger.lock();
+    ledger.frees_ended += 1;
+    if code == OK {
+        ledger.remove(session, address, ticket, at_once);
     }
     code
+}
+
+/// Frees a pool's block; `None` if the address is no such thing.
+#[inline(never)]
+fn repay(session: &Session, address: u64, at_once: bool, call: impl Call) -> Option<Code> {
+    let loan = session.reserves.take_loan(address)?;
+    let code = call();
+    session.end_loan(address, loan, (code == OK).then_some(at_once));
+    Some(code)
 }

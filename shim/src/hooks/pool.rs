@@ -63,11 +63,11 @@ pub fn alloc(
         let address = out.get().unwrap_or(0);
         session.post_loan(pool, address, size.min(MAX_SIZE), bid);
         // Checked even if this call posted no growth: another thread's reading may have.
-        if session.fits(device) || session.can_keep(device) {
+        if session.can_keep(device) {
             return OK;
         }
         out.set(0);
-        linear::free_async(session, address, || {
+        linear::free_async(session, address, stream, || {
             session.cuda.cuMemFreeAsync(address, stream)
         });
         session.cuda.drain(stream);
@@ -117,6 +117,11 @@ pub fn destroy(session: &Session, handle: Handle, call: impl Call) -> Code {
         super::unseen::measure_all(session);
     }
     code
+}
+
+pub fn destroy_stream(session: &Session, stream: Handle, call: impl Call) -> Code {
+    session.forget_stream(stream);
+    call()
 }
 
 /// A trim or a synchronisation, at which pools let go of memory. Posting that now lets the app's

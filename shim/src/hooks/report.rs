@@ -59,10 +59,11 @@ pub fn info<W: Word>(session: &Session, free: Arg<W>, total: Arg<W>, call: impl 
         let is_settled = device.balance.load(Relaxed)
             == really_free.wrapping_add(device.figures.held())
             && really_free != W::capped(u64::MAX).into();
-        if !is_settled || (2..=FEW_PROCESSES).contains(&session.slots.used().len()) {
-            catch_up(session, device, is_settled, really_free);
-        }
-        let used = session.slots.held(device.entry);
+        let used = if is_settled && session.slots.is_alone() {
+            device.figures.held()
+        } else {
+            catch_up(session, device, is_settled, really_free)
+        };
         free.set(W::capped(
             Shown::new(quota, used, device.usable, really_free).free,
         ));
@@ -71,13 +72,17 @@ pub fn info<W: Word>(session: &Session, free: Arg<W>, total: Arg<W>, call: impl 
     OK
 }
 
-#[cold]
-fn catch_up(session: &Session, device: &Device, is_settled: bool, really_free: u64) {
-    session.app.segment.reap(Some(session.slot));
+/// What the app holds, where other processes or unseen memory may have changed that.
+#[inline(never)]
+fn catch_up(session: &Session, device: &Device, is_settled: bool, really_free: u64) -> u64 {
+    if !is_settled || session.slots.used().len() <= FEW_PROCESSES {
+        session.app.segment.reap(Some(session.slot));
+    }
     if !is_settled {
         session.measure(device, None, 0);
         device
             .balance
             .store(really_free.wrapping_add(device.figures.held()), Relaxed);
     }
+    session.slots.held(device.entry)
 }

@@ -1,16 +1,17 @@
 //! Virtual memory management. Memory from `cuMemCreate` lives until its last handle is released
 //! and its last mapping is gone, in either order, so each of those holds an `Arc` of it.
 
-use crate::account::{Device, Need, Purpose, pages_for};
+use crate::account::{Device, Kind, Need, Purpose, pages_for};
 use crate::driver::types::{ALLOCATION_PINNED, ArrayMapping, Placement};
 use crate::driver::{Code, OK};
 use crate::edge::{Arg, Call};
-use crate::{process::lock, session::Session};
+use crate::process::Mutex;
+use crate::session::Session;
 use gpushare_protocol::PAGE;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
 struct Physical {
     session: &'static Session,
@@ -22,11 +23,12 @@ struct Physical {
 
 impl Drop for Physical {
     fn drop(&mut self) {
-        let lent = self.lent.load(Relaxed);
-        lock(&self.session.ledger).post(self.device, None, |books| match lent {
-            true => books.hand_over(false, self.bytes),
-            false => books.counted -= self.bytes,
-        });
+        let mut ledger = self.session.ledger.lock();
+        if self.lent.load(Relaxed) {
+            ledger.hand_over(self.device, Kind::Counted, self.bytes);
+        } else {
+            ledger.shrink(self.device, Kind::Counted, self.bytes);
+        }
     }
 }
 
@@ -44,11 +46,12 @@ pub struct Vmm(Mutex<State>);
 
 impl Vmm {
     fn get(&self, handle: u64) -> Option<Arc<Physical>> {
-        lock(&self.0).handles.get(&handle)?.last().cloned()
+        self.0.lock().handles.get(&handle)?.last().cloned()
     }
 
     fn hold(&self, handle: u64, memory: Arc<Physical>) {
-        lock(&self.0)
+        self.0
+            .lock()
             .handles
             .entry(handle)
             .or_default()
@@ -84,7 +87,10 @@ pub fn create(
         Err(code) => return code,
     };
     let handle = out.get().unwrap_or(0);
-    let overdrawn = lock(&session.ledger).post(device, Some(bid), |books| books.counted += bytes);
+    let overdrawn = session
+        .ledger
+        .lock()
+        .grow(device, Kind::Counted, bytes, Some(bid));
     session.vmm.hold(
         handle,
         Arc::new(Physical {
@@ -110,23 +116,16 @@ fn dropping<Key>(
     put_back: impl FnMut((Key, Arc<Physical>)),
     call: impl Call,
 ) -> Code {
-    let shares: Vec<_> = taken
-        .iter()
-        .map(|(_, memory)| (memory.device, memory.bytes))
-        .collect();
     let lent = taken.iter().any(|(_, memory)| memory.lent.load(Relaxed));
-    for (device, bytes) in &shares {
-        lock(&session.ledger).begin_change(device, *bytes);
-    }
-    let code = call();
-    if code == OK {
-        drop(taken);
-    } else {
-        taken.into_iter().for_each(put_back);
-    }
-    for (device, bytes) in &shares {
-        lock(&session.ledger).end_change(device, *bytes);
-    }
+    let code = session.freeing(|| {
+        let code = call();
+        if code == OK {
+            drop(taken);
+        } else {
+            taken.into_iter().for_each(put_back);
+        }
+        code
+    });
     if lent {
         super::unseen::measure_all(session);
     }
@@ -134,7 +133,7 @@ fn dropping<Key>(
 }
 
 pub fn release(session: &Session, handle: u64, call: impl Call) -> Code {
-    let mut state = lock(&session.vmm.0);
+    let mut state = session.vmm.0.lock();
     let taken = state.handles.get_mut(&handle).and_then(Vec::pop);
     if state.handles.get(&handle).is_some_and(Vec::is_empty) {
         state.handles.remove(&handle);
@@ -150,7 +149,7 @@ pub fn release(session: &Session, handle: u64, call: impl Call) -> Code {
 }
 
 pub fn retain(session: &Session, out: Arg<u64>, address: u64, call: impl Call) -> Code {
-    let state = lock(&session.vmm.0);
+    let state = session.vmm.0.lock();
     let mapping = state.mappings.range(..=address).next_back();
     let memory = mapping
         .filter(|(start, (size, _))| address - **start < *size)
@@ -170,7 +169,10 @@ pub fn map(session: &Session, address: u64, size: u64, handle: u64, call: impl C
     let memory = session.vmm.get(handle);
     let code = call();
     if let Some(memory) = memory.filter(|_| code == OK) {
-        lock(&session.vmm.0)
+        session
+            .vmm
+            .0
+            .lock()
             .mappings
             .insert(address, (size, memory));
     }
@@ -179,7 +181,7 @@ pub fn map(session: &Session, address: u64, size: u64, handle: u64, call: impl C
 
 /// One call may cover several mappings.
 pub fn unmap(session: &Session, address: u64, size: u64, call: impl Call) -> Code {
-    let mut state = lock(&session.vmm.0);
+    let mut state = session.vmm.0.lock();
     let range = state.mappings.range(address..address.saturating_add(size));
     let starts: Vec<u64> = range.map(|(start, _)| *start).collect();
     let take = |start| {
@@ -191,7 +193,7 @@ pub fn unmap(session: &Session, address: u64, size: u64, call: impl Call) -> Cod
     let taken = starts.into_iter().filter_map(take).collect();
     drop(state);
     let put_back =
-        |((start, size), memory)| _ = lock(&session.vmm.0).mappings.insert(start, (size, memory));
+        |((start, size), memory)| _ = session.vmm.0.lock().mappings.insert(start, (size, memory));
     dropping(session, taken, put_back, call)
 }
 
@@ -207,6 +209,19 @@ pub fn lend(session: &Session, handle: u64, call: impl Call) -> Code {
     let code = call();
     if code == OK {
         mark_lent(session, handle);
+    }
+    code
+}
+
+pub fn lend_range(session: &Session, address: u64, size: u64, call: impl Call) -> Code {
+    let code = call();
+    if code == OK {
+        let state = session.vmm.0.lock();
+        let before_end = state.mappings.range(..address.saturating_add(size)).rev();
+        for (_, (_, memory)) in before_end.take_while(|(start, (size, _))| *start + size > address)
+        {
+            memory.lent.store(true, Relaxed);
+        }
     }
     code
 }

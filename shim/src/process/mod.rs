@@ -2,21 +2,18 @@
 
 pub mod environment;
 pub mod fork;
+mod inside;
 pub mod signals;
+
+pub use inside::Inside;
+/// A bare futex. It has no global table to hang a forked child, and no poisoning to pay for.
+pub use rustix_futex_sync::Mutex;
 
 use crate::start::App;
 use rustc_hash::FxHashSet;
-use std::cell::Cell;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// Locks without a panic of its own: a fault in one call must not fail every later one.
-#[inline]
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A global reference that is read and replaced without a lock, so that a forked child can.
 pub struct Global<T>(AtomicPtr<T>);
@@ -90,23 +87,6 @@ extern "C" fn gpushare_stand_aside() {
 
 pub fn stands_aside() -> bool {
     ASIDE.load(Relaxed)
-}
-
-/// Marks a thread as being inside the shim.
-pub struct Inside;
-
-impl Inside {
-    /// Runs `work`, which must not unwind, unless the thread is already inside.
-    #[inline(always)]
-    pub fn enter<T>(work: impl FnOnce() -> T) -> Option<T> {
-        thread_local!(static INSIDE: Cell<bool> = const { Cell::new(false) });
-        if INSIDE.replace(true) {
-            return None;
-        }
-        let result = work();
-        INSIDE.set(false);
-        Some(result)
-    }
 }
 
 #[used]

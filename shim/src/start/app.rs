@@ -3,14 +3,14 @@
 use super::{Failure, Outlook};
 use crate::driver::{cuda, nvml::Nvml};
 use crate::log;
-use crate::process::{APP, forever, lock};
+use crate::process::Mutex;
+use crate::process::{APP, forever};
 use gpushare_protocol::client::Connection;
 use gpushare_protocol::folder::{Folder, own_uid};
 use gpushare_protocol::message::{AppReply, AppRequest, Start};
 use gpushare_protocol::segment::{Description, Segment};
 use gpushare_protocol::settings::{BadSetting, LogLevel, Settings};
 use gpushare_protocol::{name::AppName, uuid::Uuid};
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 /// How long the daemon may take over one reply.
@@ -147,13 +147,13 @@ impl App {
                  start `gpushare daemon`, or name a GPU",
             )
             })?;
-        *lock(&app.view) = Some(view.clone());
+        *app.view.lock() = Some(view.clone());
         Ok((app, view))
     }
 
     /// The GPUs that this process has been given.
     pub(super) fn view(&self) -> Option<Vec<Uuid>> {
-        lock(&self.view).clone()
+        self.view.lock().clone()
     }
 
     /// Announces the process to the daemon, which may answer with a view.
@@ -203,7 +203,10 @@ impl App {
 
     /// The daemon's last reply; `None` if there is no daemon or it does not answer.
     fn ask(&self, request: &AppRequest) -> Option<AppReply> {
-        let shunned = lock(&self.silent_since).is_some_and(|since| since.elapsed() < SHUN);
+        let shunned = self
+            .silent_since
+            .lock()
+            .is_some_and(|since| since.elapsed() < SHUN);
         if shunned || self.segment.path().is_none() {
             return None;
         }
@@ -224,7 +227,7 @@ impl App {
             }
         };
         converse().unwrap_or_else(|error: std::io::Error| {
-            *lock(&self.silent_since) = Some(Instant::now());
+            *self.silent_since.lock() = Some(Instant::now());
             let line = format!(
                 "the daemon at {} does not answer ({error}); going on without it, and any quota \
                  still holds",

@@ -11,12 +11,12 @@ pub use outlook::Outlook;
 use crate::account::{Device, Meter};
 use crate::driver::cuda::{self, Card, Cuda};
 use crate::driver::{CUDA, Code, OK, nvml::Nvml};
-use crate::process::{self, Process, environment, forever, lock};
+use crate::process::{self, Process, environment, forever};
 use crate::session::{SESSION, Session};
 use crate::{edge::Call, log};
 use gpushare_protocol::settings::{BadSetting, Feature, LogLevel};
 use gpushare_protocol::{MAX_GPUS, uuid::Uuid};
-use std::sync::TryLockError;
+
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -69,7 +69,7 @@ pub fn init(flags: u32, call: impl Call) -> Code {
         return call();
     };
     let process = Process::get();
-    let _starting = lock(&process.starting);
+    let _starting = process.starting.lock();
     if Outlook::fixed().is_some() {
         return call();
     }
@@ -107,9 +107,9 @@ pub fn late(takes: bool) -> Result<&'static Session, Without> {
         let deadline = Instant::now() + Duration::from_secs(if takes { 5 } else { 0 });
         let _starting = loop {
             match process.starting.try_lock() {
-                Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return Err(unready),
-                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
-                held => break held,
+                None if Instant::now() >= deadline => return Err(unready),
+                None => std::thread::sleep(Duration::from_millis(1)),
+                Some(held) => break held,
             }
         };
         if Outlook::fixed().is_none() {
@@ -237,6 +237,7 @@ fn open_session(
         devices,
         meter,
         ledger: Default::default(),
+        frees_begun: Default::default(),
         reserves: Default::default(),
         arrays: Default::default(),
         vmm: Default::default(),

@@ -3,7 +3,7 @@
 use super::{App, Failure, visible};
 use crate::driver::{cuda, nvml::Nvml};
 use crate::log;
-use crate::process::{self, Global, Process, environment, forever, lock};
+use crate::process::{self, Global, Process, environment, forever};
 use gpushare_protocol::folder::{Folder, own_uid};
 use gpushare_protocol::segment::{Quota, Segment};
 use gpushare_protocol::settings::{BadSetting, Compute, Feature, Priority, Reuse, Settings};
@@ -155,7 +155,7 @@ impl Outlook {
         match joined.or_else(|| self.view_of(&self.peek()?, node)) {
             Some(view) => Ok(view),
             None => {
-                let _starting = lock(&Process::get().starting);
+                let _starting = Process::get().starting.lock();
                 App::place(self, nvml).map(|(_, view)| view)
             }
         }
