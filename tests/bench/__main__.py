@@ -44,7 +44,7 @@ ROWS = [*CALLS, "size", "start-up", "daemon"]
 
 
 def duration(nanoseconds: float) -> str:
-    return f"{nanoseconds:,.0f} ns" if nanoseconds < 10_000 else f"{nanoseconds / 1e3:,.0f} µs"
+    return f"{nanoseconds:z,.0f} ns" if nanoseconds < 10_000 else f"{nanoseconds / 1e3:,.0f} µs"
 
 
 class Table:
@@ -66,7 +66,7 @@ class Table:
             for library in self.libraries
         ]
         self.added_instructions[row] = [cost.instructions for cost in added]
-        cells = [f"{c.instructions:,.0f} ({duration(c.nanoseconds)})" for c in (bare, *added)]
+        cells = [f"{c.instructions:z,.0f} ({duration(c.nanoseconds)})" for c in (bare, *added)]
         most = call.most_instructions
         target = self._verdict(f"at most {most}", added[0].instructions <= most) if most else ""
         self._print([call.title, *cells, target])
@@ -79,7 +79,7 @@ class Table:
         growths = [max(rest) / first - 1 for first, *rest in zip(*filter(None, rows), strict=True)]
         target = self._verdict(f"at most {MOST_GROWTH:+.0%}", growths[0] <= MOST_GROWTH)
         title = f"growth from 0 live, {SIZES[kind][1]}"
-        self._print([title, "", *(f"{growth:+,.0%}" for growth in growths), target])
+        self._print([title, "", *(f"{growth:+z,.0%}" for growth in growths), target])
 
     def size(self) -> None:
         sizes = [self.bench.stripped_bytes(each.path) / 1e3 for each in self.libraries if each.path]

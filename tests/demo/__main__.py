@@ -26,12 +26,13 @@ class DemoError(Exception):
 
 
 def installed_gpu() -> tuple[int, str] | None:
-    """The index and name of the first GPU with room for the demo."""
+    """The index and a description of the first GPU with room for the demo."""
     with contextlib.suppress(OSError, DriverError):
         nvml = Nvml()
         for index, uuid in enumerate(nvml.uuids()):
             if nvml.memory(uuid).free >= ROOM_NEEDED:
-                return index, nvml.text("nvmlDeviceGetName", nvml.handle(uuid))
+                kind = "the simulator" if nvml.is_simulated(uuid) else "a real GPU"
+                return index, f"{kind}: GPU {index}, {nvml.name(uuid)}"
     return None
 
 
@@ -102,8 +103,7 @@ def relay(name: str, worker: subprocess.Popen[str], *, until: str, never: str = 
 def play(stage: Stage, simulator: bool) -> None:
     installed = None if simulator else installed_gpu()
     if installed:
-        kind = "the simulator" if "GPUSIM_DIR" in os.environ else "a real GPU"
-        print(f"Using {kind}: GPU {installed[0]}, {installed[1]}.")
+        print(f"Using {installed[1]}.")
     else:
         why = "as asked" if simulator else f"as no real GPU has {ROOM_NEEDED // GIB} GiB free"
         print(f"Using the simulator, {why}.")

@@ -5,7 +5,6 @@ Exits 1 if a check fails, and 2 if none could start. See docs/gpu-check.md.
 
 import argparse
 import importlib.metadata
-import os
 import platform
 import signal
 import sys
@@ -38,8 +37,8 @@ def make_parser() -> argparse.ArgumentParser:
 def describe(nvml: Nvml, gpu: str) -> dict[str, str]:
     memory = nvml.memory(gpu)
     machine = {
-        "GPU": f"{nvml.text('nvmlDeviceGetName', nvml.handle(gpu))}, {memory.total // MIB} MiB",
-        "simulated": "yes" if "GPUSIM_DIR" in os.environ else "no",
+        "GPU": f"{nvml.name(gpu)}, {memory.total // MIB} MiB",
+        "simulated": "yes" if nvml.is_simulated(gpu) else "no",
         "GPUs present": str(len(nvml.uuids())),
         "in use at the start": f"{memory.used // MIB} MiB",
         "driver": nvml.text("nvmlSystemGetDriverVersion"),

@@ -5,14 +5,23 @@ from pathlib import Path
 
 from gpu_check.checks import daemon, frameworks, quota
 from gpu_check.lab import SKIP, Lab, Skip
-from gpu_check.probes import contexts, figures, memory, work
+from gpu_check.probes import (
+    arrays,
+    capture,
+    contexts,
+    figures,
+    memory,
+    pools,
+    sharing,
+    startup,
+    work,
+)
 
 SKIPPED = 77
 
+PROBES = (startup, contexts, figures, memory, arrays, pools, sharing, capture, work)
 CHECKS = {
-    check.name: check
-    for module in (quota, daemon, memory, figures, contexts, work, frameworks)
-    for check in module.CHECKS
+    check.name: check for module in (quota, daemon, *PROBES, frameworks) for check in module.CHECKS
 }
 
 

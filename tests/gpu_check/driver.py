@@ -3,21 +3,24 @@ handle, address, size and flag on the supported processors."""
 
 import ctypes
 import uuid
-from ctypes import byref, c_int, c_uint, c_uint64
+from collections.abc import Callable
+from ctypes import byref, c_uint, c_uint64
 from functools import cached_property
 from pathlib import Path
 
 MIB = 1 << 20
 GIB = 1 << 30
 PAGE = 2 * MIB
+KERNELS = Path(__file__).with_name("kernels.ptx")
 
 SUCCESS = 0
-INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
 NOT_INITIALIZED = 3
 DEVICE_UNAVAILABLE = 46
+INVALID_DEVICE = 101
 INVALID_CONTEXT = 201
 NOT_READY = 600
+CONTEXT_IS_DESTROYED = 709
 CAPTURE_UNSUPPORTED = 900
 CAPTURE_INVALIDATED = 901
 
@@ -34,6 +37,15 @@ class DriverError(Exception):
     def __init__(self, function: str, code: int) -> None:
         super().__init__(f"{function} gave {code}")
         self.code = code
+
+
+def code_of(calls: Callable[[], object]) -> int:
+    """The code of the first call that fails, if any does."""
+    try:
+        calls()
+    except DriverError as error:
+        return error.code
+    return SUCCESS
 
 
 class Library:
@@ -104,7 +116,7 @@ class Cuda(Library):
 
     @cached_property
     def module(self) -> int:
-        return self.make("cuModuleLoadData", Path(__file__).with_name("kernels.ptx").read_bytes())
+        return self.make("cuModuleLoadData", KERNELS.read_bytes())
 
     def synchronize(self) -> None:
         self.call("cuStreamSynchronize", self.stream)
@@ -124,8 +136,8 @@ class Cuda(Library):
     def spin(self, seconds: float) -> None:
         self._launch("spin", 1, 1, [int(seconds * 1e9)])
 
-    def relax_capture_mode(self) -> None:
-        self.call("cuThreadExchangeStreamCaptureMode", byref(c_int(CAPTURE_RELAXED)))
+    def trap(self) -> None:
+        self._launch("trap", 1, 1, [])
 
     def _launch(self, name: str, blocks: int, threads: int, arguments: list[int]) -> None:
         kernel = self.make("cuModuleGetFunction", self.module, name.encode())

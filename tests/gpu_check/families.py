@@ -65,9 +65,13 @@ def pool(cuda: Cuda, size: int) -> Release:
     return release
 
 
-def create_vmm(cuda: Cuda, size: int, handle_types: int = 0) -> int:
-    properties = AllocationProperties(PINNED, handle_types, ON_DEVICE, 0)
+def create_vmm(cuda: Cuda, size: int, handle_types: int = 0, flags: int = 0) -> int:
+    properties = AllocationProperties(PINNED, handle_types, ON_DEVICE, 0, None, flags)
     return cuda.make("cuMemCreate", size, byref(properties), 0)
+
+
+def export_vmm(cuda: Cuda, handle: int) -> int:
+    return cuda.make("cuMemExportToShareableHandle", handle, FILE_DESCRIPTOR, 0)
 
 
 def map_vmm(cuda: Cuda, handle: int, size: int) -> int:

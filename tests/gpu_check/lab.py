@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ FAULT = "  WRONG  "
 NOTE = "  note   "
 SKIP = "  skip   "
 LARGEST_QUOTA = 4 * GIB
+PATIENCE_S = 10
 
 
 class Skip(Exception):
@@ -48,6 +50,13 @@ class App:
 
 def python_app(name: str, *arguments: str) -> list[str]:
     return [sys.executable, "-m", f"gpu_check.apps.{name}", *arguments]
+
+
+def soon(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + PATIENCE_S
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return met
 
 
 def show(value: object) -> str:

@@ -1,6 +1,7 @@
 """NVML through ctypes: only queries, so no setting of a card can change."""
 
 import ctypes
+import os
 from ctypes import byref, c_uint, c_uint64
 
 from gpu_check.driver import Library
@@ -37,6 +38,12 @@ class Nvml(Library):
 
     def uuid(self, handle: int) -> str:
         return self.text("nvmlDeviceGetUUID", handle)
+
+    def name(self, uuid: str) -> str:
+        return self.text("nvmlDeviceGetName", self.handle(uuid))
+
+    def is_simulated(self, uuid: str) -> bool:
+        return "GPUSIM_DIR" in os.environ or self.name(uuid).startswith("Simulated")
 
     def bus_id(self, uuid: str) -> str:
         # nvmlPciInfo_t: a short bus id, five numbers, and the bus id.

@@ -2,11 +2,12 @@
 
 import ctypes
 import os
+import socket
 import sys
 
 from gpu_check import families
 from gpu_check.apps.serve import serve, take_until_refused
-from gpu_check.driver import OUT_OF_MEMORY, SUCCESS, Cuda, DriverError
+from gpu_check.driver import OUT_OF_MEMORY, SUCCESS, Cuda, DriverError, code_of
 from gpu_check.nvml import Nvml
 
 WORDS = 100_000
@@ -24,11 +25,7 @@ class DriverApp:
         self.held: list[families.Release] = []
 
     def open(self) -> int:
-        try:
-            self.cuda.open()
-        except DriverError as error:
-            return error.code
-        return SUCCESS
+        return code_of(self.cuda.open)
 
     def compute(self) -> list[int]:
         self.cuda.open()
@@ -82,6 +79,11 @@ class DriverApp:
         opaque = IpcHandle.from_buffer_copy(bytes.fromhex(handle))
         address = self.cuda.make("cuIpcOpenMemHandle_v2", opaque, LAZY_PEER_ACCESS)
         self.held.append(lambda: self.cuda.call("cuIpcCloseMemHandle", address))
+
+    def export_vmm(self, connection: int, size: int) -> None:
+        handle = families.create_vmm(self.cuda, size, families.FILE_DESCRIPTOR)
+        with socket.socket(fileno=connection) as peer:
+            socket.send_fds(peer, [b"."], [families.export_vmm(self.cuda, handle)])
 
     def import_vmm(self, descriptor: int, size: int) -> None:
         kind = families.FILE_DESCRIPTOR

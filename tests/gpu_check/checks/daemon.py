@@ -2,24 +2,14 @@
 
 import json
 import subprocess
-import time
-from collections.abc import Callable
 from typing import Any
 
 from gpu_check.checks.compare import STEP, fill
 from gpu_check.checks.quota import DRIVER_APP, opened
 from gpu_check.driver import DEVICE_UNAVAILABLE, PAGE, SUCCESS
-from gpu_check.lab import App, Lab, checks_of
+from gpu_check.lab import App, Lab, checks_of, soon
 
 RUN_REFUSED = 125
-PATIENCE_S = 10
-
-
-def soon(condition: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + PATIENCE_S
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return met
 
 
 class Daemon:

@@ -1,35 +1,34 @@
-"""What contexts cost, what goes with them, and which GPUs a process sees."""
+"""What contexts cost, and what goes with them."""
 
-import os
-from ctypes import byref, c_uint64
+import ctypes
+from ctypes import byref, c_uint, c_uint64
 
 from gpu_check import families
 from gpu_check.checks.quota import opened
-from gpu_check.driver import INVALID_CONTEXT, MIB, NOT_INITIALIZED, PAGE, SUCCESS, Cuda
+from gpu_check.driver import (
+    CONTEXT_IS_DESTROYED,
+    KERNELS,
+    MIB,
+    PAGE,
+    SUCCESS,
+)
 from gpu_check.lab import Lab, checks_of
 from gpu_check.probes.meter import BLOCK, Meter
 
 STACK_SIZE = 0
-
-
-def init_takes_nothing(lab: Lab) -> None:
-    """cuInit makes no context, and plain memory needs one, but cuMemCreate does not."""
-    cuda = lab.unopened_cuda()
-    allocate = ("cuMemAlloc_v2", byref(c_uint64()), PAGE)
-    lab.expect("cuMemAlloc before cuInit", cuda.code(*allocate), NOT_INITIALIZED)
-    cuda.call("cuInit", 0)
-    lab.expect("a primary context is active", cuda.primary_context_is_active(), False)
-    lab.expect("held by new processes", sum(lab.new_processes().values()), 0)
-    lab.expect("cuMemAlloc with no context", cuda.code(*allocate), INVALID_CONTEXT)
-    families.create_vmm(cuda, BLOCK)
-    lab.note("held by new processes after cuMemCreate", sum(lab.new_processes().values()))
+MULTIPROCESSOR_COUNT = 0
+MULTIPROCESSORS = 1
+GREEN_DEFAULT_STREAM = 1
 
 
 def context_cost_is_steady(lab: Lab) -> None:
-    """A context costs the same in every process, and all of it goes with the last release."""
+    """Every context costs the same, in any process, and all of that goes with it."""
     cuda = lab.cuda()
     cost = lab.held()
     lab.note("a context's cost", cost)
+    second = cuda.make("cuCtxCreate_v2", 0, 0)
+    lab.expect("a second context", lab.held() - cost, cost)
+    cuda.call("cuCtxDestroy_v2", second)
     cuda.call("cuDevicePrimaryCtxRelease_v2", 0)
     lab.expect("active after the last release", cuda.primary_context_is_active(), False)
     lab.expect("held after the last release", sum(lab.new_processes().values()), 0)
@@ -46,47 +45,70 @@ def reset_frees_only_its_own(lab: Lab) -> None:
     families.vmm(cuda, 2 * BLOCK)
     cuda.synchronize()
     cuda.call("cuDevicePrimaryCtxReset_v2", 0)
+    code = cuda.code("cuMemAlloc_v2", byref(c_uint64()), PAGE)
+    lab.expect("cuMemAlloc after the reset", code, CONTEXT_IS_DESTROYED)
     cuda.open()
     lab.expect("held beside a new context", lab.held() - cost, 3 * BLOCK)
 
 
+def affinity_needs_no_mps(lab: Lab) -> None:
+    """cuCtxCreate_v3 and _v4 accept a number of multiprocessors without MPS."""
+    cuda, out = lab.cuda(), byref(c_uint64())
+    affinity = (c_uint * 2)(MULTIPROCESSOR_COUNT, 8)
+    lab.expect("cuCtxCreate_v3", cuda.code("cuCtxCreate_v3", out, affinity, 1, 0, 0), SUCCESS)
+    parameters = (c_uint64 * 3)(ctypes.addressof(affinity), 1, 0)
+    lab.expect("cuCtxCreate_v4", cuda.code("cuCtxCreate_v4", out, parameters, 0, 0), SUCCESS)
+
+
+def green_context_is_free(lab: Lab) -> None:
+    """A green context costs nothing beyond the primary one, which owns its memory."""
+    meter = Meter(lab)
+    cuda = meter.cuda
+    resource = (c_uint64 * 64)()
+    cuda.call("cuDeviceGetDevResource", 0, resource, MULTIPROCESSORS)
+    description = cuda.make("cuDevResourceGenerateDesc", resource, 1)
+    green = cuda.make("cuGreenCtxCreate", description, 0, GREEN_DEFAULT_STREAM)
+    cuda.call("cuCtxSetCurrent", cuda.make("cuCtxFromGreenCtx", green))
+    meter.expect("with a green context", 0)
+    families.plain(cuda, BLOCK)
+    cuda.call("cuCtxSetCurrent", cuda.context)
+    cuda.call("cuGreenCtxDestroy", green)
+    meter.expect("after it has allocated and been destroyed", BLOCK)
+
+
 def stacks_take_memory_at_once(lab: Lab) -> None:
-    """Raising the stack limit takes memory, which NVML shows before any launch."""
+    """Each KiB of stack takes the same memory, before any launch, until the limit is lowered."""
     meter = Meter(lab)
-    meter.cuda.call("cuCtxSetLimit", STACK_SIZE, 4096)
-    lab.judge("growth of NVML's figure", meter.growth(), meter.growth() >= MIB, "1 MiB or more")
+    meter.cuda.call("cuCtxSetLimit", STACK_SIZE, 2048)
+    each = meter.growth()
+    # The figure depends on how many threads the GPU runs. The simulator's is 64 MiB.
+    lab.judge("growth for the second KiB", each, each >= MIB, "1 MiB or more")
+    meter.cuda.call("cuCtxSetLimit", STACK_SIZE, 3072)
+    lab.expect_between("growth for the third", meter.growth() - each, each - PAGE, each + PAGE)
+    meter.cuda.call("cuCtxSetLimit", STACK_SIZE, 1024)
+    meter.expect("back at one KiB", 0)
 
 
-def visibility_is_read_once(lab: Lab) -> None:
-    """CUDA_VISIBLE_DEVICES takes UUIDs, in order, and is read at cuInit: not before, not after."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    cuda = Cuda()
-    cuda.make("cuDriverGetVersion")
-    chosen = lab.nvml.uuids()[::-1]
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
-    lab.expect("cuInit", cuda.code("cuInit", 0), SUCCESS)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    cuda.open()
-    lab.expect("GPUs seen", cuda.uuids(), chosen)
-
-
-def forked_child_is_refused(lab: Lab) -> None:
-    """A child forked after cuInit cannot allocate, and its exit frees nothing."""
+def library_loads_at_first_use(lab: Lab) -> None:
+    """A library takes memory in a context when it is first used there."""
     meter = Meter(lab)
-    families.plain(meter.cuda, BLOCK)
-    if (child := os.fork()) == 0:
-        os._exit(min(meter.cuda.code("cuMemAlloc_v2", byref(c_uint64()), PAGE), 255))
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    lab.expect("cuMemAlloc in the child", code, NOT_INITIALIZED)
-    meter.expect("after the child's exit", BLOCK)
+    cuda = meter.cuda
+    # The simulator compiles nothing, and is told the cost instead.
+    image = f"gpusim load={BLOCK}".encode()
+    if not lab.nvml.is_simulated(lab.gpu):
+        image = KERNELS.read_bytes() + f".visible .global .b8 ballast[{BLOCK}];".encode()
+    library = cuda.make("cuLibraryLoadData", image, None, None, 0, None, None, 0)
+    meter.expect("after loading", 0)
+    cuda.make("cuLibraryGetModule", library)
+    lab.expect_between("growth after its first use", meter.growth(), BLOCK, BLOCK + 4 * PAGE)
 
 
 CHECKS = checks_of(
     "probe",
-    init_takes_nothing,
     context_cost_is_steady,
     reset_frees_only_its_own,
+    affinity_needs_no_mps,
+    green_context_is_free,
     stacks_take_memory_at_once,
-    visibility_is_read_once,
-    forked_child_is_refused,
+    library_loads_at_first_use,
 )

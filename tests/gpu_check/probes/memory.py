@@ -1,15 +1,13 @@
-"""How the driver lays memory out, and what frees it."""
+"""How the driver lays plain and mapped memory out, and what frees it."""
 
 import random
-from ctypes import byref, c_int, c_size_t
-from pathlib import Path
+from ctypes import byref, c_int, c_size_t, c_uint
 
 from gpu_check import families
 from gpu_check.driver import MIB, PAGE, POOL_USED, SUCCESS
-from gpu_check.lab import Lab, Skip, checks_of
+from gpu_check.lab import Lab, checks_of
 from gpu_check.probes.meter import BLOCK, Meter
 
-POOL_STEP = 32 * MIB
 TEXTURE_ALIGNMENT = 14
 
 
@@ -32,6 +30,17 @@ def small_allocations_share_pages(lab: Lab) -> None:
     for address in one_a_page:
         meter.cuda.call("cuMemFree_v2", address)
     meter.expect("with none left", 0)
+
+
+def large_allocations_own_their_pages(lab: Lab) -> None:
+    """Up to 1 MiB, allocations share a page. Larger ones do not. A freed address is used again."""
+    cuda = lab.cuda()
+    for size, pages in ((MIB, 4), (MIB + 1, 8), (PAGE + 1, 16)):
+        live = {cuda.make("cuMemAlloc_v2", size): size for _ in range(8)}
+        lab.expect(f"pages under 8 allocations of {size} bytes", pages_under(live), pages)
+    address = cuda.make("cuMemAlloc_v2", BLOCK)
+    cuda.call("cuMemFree_v2", address)
+    lab.expect("the address is used again", cuda.make("cuMemAlloc_v2", BLOCK) == address, True)
 
 
 def use_is_distinct_pages(lab: Lab) -> None:
@@ -84,63 +93,25 @@ def frees_cross_families(lab: Lab) -> None:
     lab.expect("the pool's use", cuda.read("cuMemPoolGetAttribute", cuda.pool, POOL_USED), 0)
 
 
-def pool_grows_in_steps(lab: Lab) -> None:
-    """A pool reserves 32 MiB at a time, and gives it back at a wait unless told to keep it."""
+def free_needs_no_context(lab: Lab) -> None:
+    """cuMemFree works with no current context."""
+    meter = Meter(lab)
+    address = meter.cuda.make("cuMemAlloc_v2", BLOCK)
+    meter.cuda.call("cuCtxSetCurrent", None)
+    lab.expect("cuMemFree", meter.cuda.code("cuMemFree_v2", address), SUCCESS)
+    meter.expect("after it", 0)
+
+
+def first_versions_work(lab: Lab) -> None:
+    """The 32-bit functions work in any context, and their sizes saturate."""
     cuda = lab.cuda()
-    for size, steps in ((1, 1), (POOL_STEP + 1, 2)):
-        address = cuda.make("cuMemAllocAsync", size, cuda.stream)
-        lab.expect(f"reserved for {size} bytes", cuda.pool_reserved(), steps * POOL_STEP)
-        cuda.call("cuMemFreeAsync", address, cuda.stream)
-        lab.expect("reserved after the free", cuda.pool_reserved(), steps * POOL_STEP)
-        cuda.synchronize()
-        lab.expect("reserved after the wait", cuda.pool_reserved(), 0)
-
-
-def pool_trim_gives_back(lab: Lab) -> None:
-    """A pool keeps freed memory up to its threshold, and a trim gives it back at once."""
-    meter = Meter(lab)
-    cuda = meter.cuda
-    cuda.keep_pool_memory()
-    families.pool(cuda, BLOCK)()
-    meter.expect("after the free", BLOCK)
-    cuda.call("cuMemPoolTrimTo", cuda.pool, 0)
-    lab.expect("reserved after the trim", cuda.pool_reserved(), 0)
-    meter.expect("after the trim", 0)
-
-    # This is how a request that turns out to pass the quota is undone.
-    cuda.call("cuMemFreeAsync", cuda.make("cuMemAllocAsync", BLOCK, cuda.stream), cuda.stream)
-    cuda.call("cuMemPoolTrimTo", cuda.pool, 0)
-    lab.note("reserved after a free and a trim with no wait between", cuda.pool_reserved())
-    cuda.synchronize()
-    cuda.call("cuMemPoolTrimTo", cuda.pool, 0)
-    meter.expect("after a free, a wait and a trim", 0)
-
-
-def graph_upload_takes_the_memory(lab: Lab) -> None:
-    """cuGraphUpload takes a graph's memory, its launch takes no more, and a trim gives it back."""
-    meter = Meter(lab)
-    cuda = meter.cuda
-    families.graph(cuda, PAGE)()
-    meter.zero()
-    executable, address = families.allocating_graph(cuda, BLOCK)
-    lab.expect("reserved after instantiation", cuda.graph_reserved(), 0)
-    cuda.call("cuGraphUpload", executable, cuda.stream)
-    lab.expect("reserved after the upload", cuda.graph_reserved(), BLOCK)
-    meter.expect("after the upload", BLOCK)
-    cuda.call("cuDeviceGraphMemTrim", 0)
-    meter.expect("after trimming an upload that was never launched", 0)
-
-    cuda.call("cuGraphUpload", executable, cuda.stream)
-    cuda.call("cuGraphLaunch", executable, cuda.stream)
-    cuda.synchronize()
-    lab.expect("reserved after the launch", cuda.graph_reserved(), BLOCK)
-    meter.expect("after the launch", BLOCK)
-    cuda.call("cuMemFreeAsync", address, cuda.stream)
-    cuda.synchronize()
-    meter.expect("after the free", BLOCK)
-    cuda.call("cuDeviceGraphMemTrim", 0)
-    lab.expect("reserved after the trim", cuda.graph_reserved(), 0)
-    meter.expect("after the trim", 0)
+    largest = min(cuda.free_and_total()[1], (1 << 32) - 1)
+    size, free, address = c_uint(), c_uint(), c_uint()
+    lab.expect("cuDeviceTotalMem", cuda.code("cuDeviceTotalMem", byref(size), 0), SUCCESS)
+    lab.expect("its size", size.value, largest)
+    lab.expect("cuMemGetInfo", cuda.code("cuMemGetInfo", byref(free), byref(size)), SUCCESS)
+    lab.expect("its total", size.value, largest)
+    lab.expect("cuMemAlloc", cuda.code("cuMemAlloc", byref(address), PAGE), SUCCESS)
 
 
 def vmm_lives_until_unmapped_and_released(lab: Lab) -> None:
@@ -161,24 +132,25 @@ def vmm_lives_until_unmapped_and_released(lab: Lab) -> None:
     meter.expect("after the last release", 0)
 
 
-def musl_ignores_the_preload_file(lab: Lab) -> None:
-    """musl's loader does not read /etc/ld.so.preload."""
-    loaders = list(Path("/lib").glob("ld-musl-*.so.1"))
-    if not loaders:
-        raise Skip("musl is not installed; this probe needs no GPU")
-    for loader in loaders:
-        lab.expect(f"{loader} names the file", b"ld.so.preload" in loader.read_bytes(), False)
+def vmm_maps_only_whole(lab: Lab) -> None:
+    """cuMemMap takes only a whole allocation."""
+    cuda = lab.cuda()
+    handle = families.create_vmm(cuda, 2 * PAGE)
+    address = cuda.make("cuMemAddressReserve", 4 * PAGE, 0, 0, 0)
+    for half in (0, 1):
+        code = cuda.code("cuMemMap", address + half * 2 * PAGE, PAGE, half * PAGE, handle, 0)
+        lab.judge(f"mapping half {half}", code, code != SUCCESS, "an error")
 
 
 CHECKS = checks_of(
     "probe",
     small_allocations_share_pages,
+    large_allocations_own_their_pages,
     use_is_distinct_pages,
     pitch_is_512,
     frees_cross_families,
-    pool_grows_in_steps,
-    pool_trim_gives_back,
-    graph_upload_takes_the_memory,
+    free_needs_no_context,
+    first_versions_work,
     vmm_lives_until_unmapped_and_released,
-    musl_ignores_the_preload_file,
+    vmm_maps_only_whole,
 )

@@ -1,96 +1,56 @@
-"""What waits for the device, and what a graph capture survives."""
+"""What waits for the device, and what a kernel's error does."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import time
 from ctypes import byref, c_uint64
 
 from gpu_check import families
-from gpu_check.driver import (
-    CAPTURE_GLOBAL,
-    CAPTURE_INVALIDATED,
-    CAPTURE_UNSUPPORTED,
-    NOT_READY,
-    PAGE,
-    SUCCESS,
-    Cuda,
-)
+from gpu_check.driver import NOT_READY, PAGE, SUCCESS
 from gpu_check.lab import Lab, checks_of
 
 
-def free_waits_for_the_device(lab: Lab) -> None:
-    """A launch returns at once, and cuMemFree of plain memory waits for it."""
+def what_waits_for_the_device(lab: Lab) -> None:
+    """Launches, memsets and device copies return at once. Frees and a context's end wait."""
     cuda = lab.cuda()
-    release = families.plain(cuda, PAGE)
-    cuda.spin(1)
-    lab.expect("the stream after the launch", cuda.code("cuStreamQuery", cuda.stream), NOT_READY)
-    release()
-    lab.expect("the stream after the free", cuda.code("cuStreamQuery", cuda.stream), SUCCESS)
+    address = cuda.make("cuMemAlloc_v2", 2 * PAGE)
+
+    def fill_and_copy() -> None:
+        cuda.call("cuMemsetD8_v2", address, 1, PAGE)
+        cuda.call("cuMemcpyDtoD_v2", address + PAGE, address, PAGE)
+
+    fill_and_copy()
+    cuda.call("cuCtxSynchronize")
+    # These two use the default stream, so the kernel goes there too.
+    cuda.stream = 0
+    for what, action, state in (
+        ("a memset and a copy", fill_and_copy, NOT_READY),
+        ("cuMemFree", families.plain(cuda, PAGE), SUCCESS),
+        ("cuArrayDestroy", families.array(cuda, PAGE), SUCCESS),
+    ):
+        cuda.spin(1)
+        action()
+        lab.expect(f"the stream after {what}", cuda.code("cuStreamQuery", cuda.stream), state)
+        cuda.synchronize()
+
+    start = time.monotonic()
+    cuda.spin(2)
+    cuda.call("cuDevicePrimaryCtxRelease_v2", 0)
+    seconds = round(time.monotonic() - start, 2)
+    lab.judge("seconds until the context had gone", seconds, seconds > 1.9, "the kernel's 2")
 
 
-def capture_around(cuda: Cuda, disturb: Callable[[], object]) -> int:
-    """Runs `disturb` on another thread during a capture, and returns the capture's final code."""
-
-    def on_other_thread() -> None:
-        cuda.call("cuCtxSetCurrent", cuda.context)
-        disturb()
-
-    cuda.spin(0)
-    cuda.synchronize()
-    cuda.call("cuStreamBeginCapture_v2", cuda.stream, CAPTURE_GLOBAL)
-    cuda.spin(0)
-    with ThreadPoolExecutor() as threads:
-        threads.submit(on_other_thread).result()
-    return cuda.code("cuStreamEndCapture", cuda.stream, byref(c_uint64()))
-
-
-def relaxed_thread_may_read_pools(lab: Lab) -> None:
-    """A thread in relaxed mode can read pool and graph figures without breaking a capture."""
+def kernel_error_sticks(lab: Lab) -> None:
+    """An error in a kernel is reported by every later call, until the context is reset."""
     cuda = lab.cuda()
-    families.pool(cuda, PAGE)
-    reserved = cuda.pool_reserved()
-
-    def read_figures() -> None:
-        cuda.relax_capture_mode()
-        lab.expect("the pool's reserved memory", cuda.pool_reserved(), reserved)
-        lab.expect("graphs' reserved memory", cuda.graph_reserved(), 0)
-        lab.note("free memory", cuda.free_and_total()[0])
-
-    lab.expect("the capture", capture_around(cuda, read_figures), SUCCESS)
-
-
-def relaxed_thread_may_allocate(lab: Lab) -> None:
-    """A thread in relaxed mode can allocate, free and trim without breaking a capture."""
-    cuda = lab.cuda()
-
-    def allocate_and_trim() -> None:
-        cuda.relax_capture_mode()
-        families.plain(cuda, PAGE)()
-        cuda.call("cuMemPoolTrimTo", cuda.pool, 0)
-        cuda.call("cuDeviceGraphMemTrim", 0)
-
-    lab.expect("the capture", capture_around(cuda, allocate_and_trim), SUCCESS)
+    cuda.trap()
+    error = cuda.code("cuStreamSynchronize", cuda.stream)
+    lab.judge("the wait", error, error != SUCCESS, "an error")
+    out = byref(c_uint64())
+    lab.expect("cuMemAlloc", cuda.code("cuMemAlloc_v2", out, PAGE), error)
+    lab.expect("cuMemGetInfo", cuda.code("cuMemGetInfo_v2", out, out), error)
+    lab.expect("cuCtxGetLimit", cuda.code("cuCtxGetLimit", out, 0), error)
+    cuda.call("cuDevicePrimaryCtxReset_v2", 0)
+    cuda.open()
+    lab.expect("cuMemAlloc after a reset", cuda.code("cuMemAlloc_v2", out, PAGE), SUCCESS)
 
 
-def unsafe_calls_break_a_capture(lab: Lab) -> None:
-    """An ordinary thread's cuMemAlloc, and any thread's cuCtxSynchronize, break a capture."""
-    cuda = lab.cuda()
-
-    def allocate() -> None:
-        code = cuda.code("cuMemAlloc_v2", byref(c_uint64()), PAGE)
-        lab.expect("cuMemAlloc", code, CAPTURE_UNSUPPORTED)
-
-    def synchronize() -> None:
-        cuda.relax_capture_mode()
-        lab.expect("cuCtxSynchronize", cuda.code("cuCtxSynchronize"), CAPTURE_UNSUPPORTED)
-
-    for disturb in (allocate, synchronize):
-        lab.expect("the capture", capture_around(cuda, disturb), CAPTURE_INVALIDATED)
-
-
-CHECKS = checks_of(
-    "probe",
-    free_waits_for_the_device,
-    relaxed_thread_may_read_pools,
-    relaxed_thread_may_allocate,
-    unsafe_calls_break_a_capture,
-)
+CHECKS = checks_of("probe", what_waits_for_the_device, kernel_error_sticks)

@@ -1,0 +1,110 @@
+"""What a graph capture survives."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_int, c_uint64
+from functools import partial
+
+from gpu_check import families
+from gpu_check.driver import (
+    CAPTURE_GLOBAL,
+    CAPTURE_INVALIDATED,
+    CAPTURE_RELAXED,
+    CAPTURE_UNSUPPORTED,
+    KERNELS,
+    PAGE,
+    STREAM_NON_BLOCKING,
+    SUCCESS,
+    Cuda,
+    code_of,
+)
+from gpu_check.lab import Lab, checks_of
+
+RUINED = (CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED)
+
+
+def capture_around(cuda: Cuda, mode: int, disturb: Callable[[], object]) -> tuple[int, int]:
+    """Runs `disturb` in a capture, on a thread in `mode`. Returns its code and the capture's."""
+
+    def on_other_thread() -> int:
+        cuda.call("cuCtxSetCurrent", cuda.context)
+        cuda.call("cuThreadExchangeStreamCaptureMode", byref(c_int(mode)))
+        return code_of(disturb)
+
+    cuda.spin(0)
+    cuda.synchronize()
+    cuda.call("cuStreamBeginCapture_v2", cuda.stream, CAPTURE_GLOBAL)
+    cuda.spin(0)
+    with ThreadPoolExecutor() as threads:
+        code = threads.submit(on_other_thread).result()
+    return code, cuda.code("cuStreamEndCapture", cuda.stream, byref(c_uint64()))
+
+
+def unsafe_calls(cuda: Cuda) -> dict[str, Callable[[], object]]:
+    other, event = cuda.make("cuStreamCreate", STREAM_NON_BLOCKING), cuda.make("cuEventCreate", 0)
+    pooled = cuda.make("cuMemAllocAsync", PAGE, other)
+    cuda.call("cuEventRecord", event, other)
+    return {
+        "cuMemAlloc": lambda: families.plain(cuda, PAGE),
+        "cuMemFree": families.plain(cuda, PAGE),
+        "cuMemAllocManaged": lambda: families.managed(cuda, PAGE),
+        "cuMemAllocHost": lambda: cuda.make("cuMemAllocHost_v2", PAGE),
+        "cuArrayCreate": lambda: families.array(cuda, PAGE),
+        "cuArrayDestroy": families.array(cuda, PAGE),
+        "cuMemAllocAsync": lambda: cuda.make("cuMemAllocAsync", PAGE, other),
+        "cuMemFreeAsync": lambda: cuda.call("cuMemFreeAsync", pooled, other),
+        "cuMemPoolTrimTo": lambda: cuda.call("cuMemPoolTrimTo", cuda.pool, 0),
+        "cuDeviceGraphMemTrim": lambda: cuda.call("cuDeviceGraphMemTrim", 0),
+        "cuStreamQuery": lambda: cuda.call("cuStreamQuery", other),
+        "cuStreamSynchronize": lambda: cuda.call("cuStreamSynchronize", other),
+        "cuEventQuery": lambda: cuda.call("cuEventQuery", event),
+        "cuEventSynchronize": lambda: cuda.call("cuEventSynchronize", event),
+    }
+
+
+def safe_calls(cuda: Cuda) -> dict[str, Callable[[], object]]:
+    return {
+        "cuMemPoolGetAttribute": cuda.pool_reserved,
+        "cuDeviceGetGraphMemAttribute": cuda.graph_reserved,
+        "cuMemGetInfo": cuda.free_and_total,
+        "virtual memory calls": lambda: families.vmm(cuda, PAGE)(),
+        "cuModuleLoadData": lambda: cuda.make("cuModuleLoadData", KERNELS.read_bytes()),
+    }
+
+
+def relaxed_thread_breaks_no_capture(lab: Lab) -> None:
+    """A thread in relaxed mode can read pools, allocate, free, trim and wait during a capture."""
+    cuda = lab.cuda()
+    for name, call in (safe_calls(cuda) | unsafe_calls(cuda)).items():
+        lab.expect(
+            f"around {name}", capture_around(cuda, CAPTURE_RELAXED, call), (SUCCESS, SUCCESS)
+        )
+
+
+def ordinary_thread_can_break_a_capture(lab: Lab) -> None:
+    """On an ordinary thread the unsafe calls, and only those, fail and ruin a capture."""
+    cuda = lab.cuda()
+    for calls, codes in ((safe_calls(cuda), (SUCCESS, SUCCESS)), (unsafe_calls(cuda), RUINED)):
+        for name, call in calls.items():
+            lab.expect(f"around {name}", capture_around(cuda, CAPTURE_GLOBAL, call), codes)
+
+
+def some_calls_break_any_capture(lab: Lab) -> None:
+    """Even in relaxed mode, cuCtxSynchronize or a graph's launch or upload ruins a capture."""
+    cuda = lab.cuda()
+    graph, _ = families.allocating_graph(cuda, PAGE)
+    for name, *arguments in (
+        ("cuCtxSynchronize",),
+        ("cuGraphUpload", graph, cuda.stream),
+        ("cuGraphLaunch", graph, cuda.stream),
+    ):
+        call = partial(cuda.call, str(name), *arguments)
+        lab.expect(f"around {name}", capture_around(cuda, CAPTURE_RELAXED, call), RUINED)
+
+
+CHECKS = checks_of(
+    "probe",
+    relaxed_thread_breaks_no_capture,
+    ordinary_thread_can_break_a_capture,
+    some_calls_break_any_capture,
+)
