@@ -117,6 +117,15 @@ def test_destroyed_pool_is_charged_until_its_last_allocation_is_freed(either_nod
     expect_room(app, GIB - CONTEXT)
 
 
+def test_destroyed_pool_keeps_its_reserve_while_a_block_lives(either_node, app):
+    pool = hoarding_pool(app, 512 * MIB, explicit=True)
+    pointer = app.ok("cuMemAllocFromPoolAsync", OUT, 1024, pool, 0)
+    app.ok("cuMemPoolDestroy", pool)
+    assert app.try_alloc(GIB - held(either_node, app) + 2 * MIB) == cuda.OUT_OF_MEMORY
+    free_and_wait(app, pointer)
+    expect_room(app, GIB - CONTEXT)
+
+
 def test_destroying_a_pool_refunds_its_reserve(app):
     app.ok("cuMemPoolDestroy", hoarding_pool(app, 512 * MIB, explicit=True))
     assert app.memory().used == CONTEXT
