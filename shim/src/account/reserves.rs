@@ -151,12 +151,16 @@ impl Session {
             return;
         };
         pool.live -= loan.size;
+        let has_ended = pool.handle.is_none() && pool.live == 0;
+        if has_ended {
+            pool.reserved = 0;
+        }
         if may_have_shrunk {
             self.cuda.relaxed(|| self.read_pool(pool, None));
         } else {
             self.charge(pool, None);
         }
-        if pool.handle.is_none() && pool.live == 0 {
+        if has_ended {
             state.pools.remove(&loan.pool);
         }
     }
@@ -176,7 +180,15 @@ impl Session {
             return;
         };
         if let Some(pool) = state.pools.get_mut(&id) {
-            (pool.handle, pool.reserved) = (None, 0);
+            pool.handle = None;
+            // It lingers while a block lives, and can no longer be asked its size. Where NVML
+            // will show what is left of it, only the blocks stay counted.
+            let device = pool.ordinal.and_then(|ordinal| self.device(ordinal));
+            if !pool.managed
+                && device.is_some_and(|device| self.ledger.lock().books(device).metered)
+            {
+                pool.reserved = 0;
+            }
         }
         self.repay(state, Loan { pool: id, size: 0 }, false);
     }

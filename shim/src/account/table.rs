@@ -33,7 +33,10 @@ impl<V: Copy + Default> Table<V> {
     #[inline(always)]
     fn home(&self, key: u64) -> usize {
         let number = key.rotate_right(9);
-        (number.wrapping_mul(number).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift) as usize
+        (number
+            .wrapping_mul(number)
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            >> self.shift) as usize
     }
 
     #[inline(always)]
