@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from .paths import GPUSHARE, SHIM, built
+from .paths import BUILD, GPUSHARE, SHIM, built
 from .process import TIMEOUT, Process, has_ended, wait_until
 from .puppet import PROGRAM, Channel, Puppet
 from .sim import GpuSpec, Machine, Options
@@ -75,7 +75,7 @@ class Node:
 
     def compile(self, source: str, *flags: Word, cxx: bool = False) -> Path:
         """Builds tests/apps/SOURCE, linked to CUDA and NVML as far as it uses them."""
-        drivers = [self.machine.lib / "libcuda.so.1", self.machine.lib / "libnvidia-ml.so.1"]
+        drivers = [built(BUILD / f"libgpusim_{name}.so") for name in ("cuda", "nvml")]
         return compile_app(source, *flags, "-Wl,--as-needed", *drivers, cxx=cxx)
 
     # The gpushare command

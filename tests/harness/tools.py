@@ -60,9 +60,7 @@ def compile_app(source: str, *flags: str | Path, cxx: bool = False) -> Path:
     else:
         start = [need("cc", "install gcc"), str(APPS / source)]
     options = ["-O1", "-Wall", "-Wextra", "-Werror", "-fPIC", "-pthread", f"-I{ROOT / 'include'}"]
-    # Every node has its own links to the same simulated libraries.
-    words = [str(flag.resolve()) if isinstance(flag, Path) else flag for flag in flags]
-    command = [*start, *options, *words, "-ldl"]
+    command = [*start, *options, *map(str, flags), "-ldl"]
     digest = hashlib.sha256(repr(command).encode())
     for path in sorted([APPS / source, *APPS.glob("*.h"), *ROOT.glob("include/*.h")]):
         digest.update(path.read_bytes())

@@ -140,7 +140,10 @@ class Walk:
         if self.any(False, True):
             self.end("pointer", "cuMemFree_v2")
         else:
-            self.end("pointer", f"cuMemFreeAsync{self.suffix()}", self.stream())
+            stream = self.stream()
+            self.end("pointer", f"cuMemFreeAsync{self.suffix()}", stream)
+            if stream and self.chance.random() < 0.1:
+                self.end("stream", f"cuStreamDestroy{self.any('', '_v2')}", handle=stream)
 
     def use_memory(self) -> None:
         if self.live["pointer"]:

@@ -71,6 +71,20 @@ def test_free_that_nobody_has_waited_for_makes_room(either_node, app):
     assert held(either_node, app) <= GIB
 
 
+@pytest.mark.parametrize("destroy", ["cuStreamDestroy", "cuStreamDestroy_v2"])
+def test_refusal_leaves_a_destroyed_stream_with_a_pending_free_alone(either_node, app, destroy):
+    stream = app.ok("cuStreamCreate", OUT, 1)
+    app.ok("cuMemFreeAsync", app.ok("cuMemAllocAsync", OUT, 640 * MIB, stream), stream)
+    app.ok(destroy, stream)
+    # On a real driver, any use of the dead handle may crash.
+    with (
+        either_node.machine.fail("cuStreamQuery", cuda.UNKNOWN) as query,
+        either_node.machine.fail("cuStreamSynchronize", cuda.UNKNOWN) as wait,
+    ):
+        assert app.try_alloc(GIB - 100 * MIB) == cuda.OUT_OF_MEMORY
+        assert query.hits == wait.hits == 0
+
+
 def test_growth_past_the_quota_is_undone_before_the_call_returns(either_node, app):
     app.alloc(GIB - CONTEXT - POOL_STEP // 2)
     before = held(either_node, app)
