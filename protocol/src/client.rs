@@ -112,6 +112,16 @@ impl Connection {
     }
 }
 
+/// Rings the daemon's bell, without waiting. It keeps no descriptor, which an app could close.
+pub fn ring(folder: &Folder, ticket: u32) -> io::Result<()> {
+    let socket = Socket::new(Domain::UNIX, Type::DGRAM, None)?;
+    let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+    let send = |path: &std::path::Path| {
+        socket.send_to_with_flags(&ticket.to_ne_bytes(), &SockAddr::unix(path)?, flags)
+    };
+    folder.with_bell(send).map(drop)
+}
+
 fn too_long() -> io::Error {
     io::Error::new(
         ErrorKind::InvalidData,

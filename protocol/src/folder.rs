@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! FOLDER/control.sock                   the daemon's socket
+//! FOLDER/turns.sock                     its bell: a datagram makes it look at an app's turn
 //! FOLDER/user-UID/app-NAME/ID.segment   a running app's segment
 //! ```
 
@@ -14,6 +15,7 @@ use std::{io, path::Path, path::PathBuf};
 /// The system daemon's folder. It is sticky and writable by all, like `/tmp`.
 pub const SYSTEM: &str = "/run/gpushare";
 const SOCKET: &str = "control.sock";
+const BELL: &str = "turns.sock";
 
 /// This process's effective user.
 pub fn own_uid() -> u32 {
@@ -63,8 +65,25 @@ impl Folder {
 
     /// Calls `with` on a path to the socket that is short enough to bind or connect to.
     pub fn with_socket<T>(&self, with: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+        self.with_short(SOCKET, with)
+    }
+
+    pub fn bell(&self) -> PathBuf {
+        self.path.join(BELL)
+    }
+
+    /// Like [`Self::with_socket`], for the bell.
+    pub fn with_bell<T>(&self, with: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+        self.with_short(BELL, with)
+    }
+
+    fn with_short<T>(
+        &self,
+        name: &str,
+        with: impl FnOnce(&Path) -> io::Result<T>,
+    ) -> io::Result<T> {
         const LONGEST: usize = 107;
-        let socket = self.socket();
+        let socket = self.path.join(name);
         if socket.as_os_str().len() <= LONGEST {
             return with(&socket);
         }
@@ -72,7 +91,7 @@ impl Folder {
             .read(true)
             .custom_flags(libc::O_PATH)
             .open(&self.path)?;
-        with(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).as_ref())
+        with(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).as_ref())
     }
 
     /// Makes the folder, private to this user, if it is missing.

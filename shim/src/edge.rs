@@ -96,6 +96,12 @@ impl Hook {
         NonNull::new(self.real.load(Acquire)).or_else(|| self.find())
     }
 
+    /// The same, if an earlier call has looked it up.
+    #[inline(always)]
+    pub fn found(&self) -> Option<NonNull<c_void>> {
+        NonNull::new(self.real.load(Acquire))
+    }
+
     #[cold]
     fn find(&self) -> Option<NonNull<c_void>> {
         if self.absent.load(Acquire) || !self.library.is_loaded() {
@@ -138,6 +144,12 @@ pub fn in_session(
     })
 }
 
+/// [`in_session`] in one copy, for the many calls that submit work.
+#[inline(never)]
+pub fn at_work(call: &dyn Fn() -> Code, logic: &dyn Fn(&'static Session) -> Code) -> Code {
+    in_session(false, call, logic)
+}
+
 /// Declares a library's hooks: an export for each row, and a list for the lookups.
 ///
 /// A row is `name(arguments) => role logic(values);`. The logic gets the values, and then the
@@ -147,6 +159,8 @@ pub fn in_session(
 /// | --- | --- | --- |
 /// | `takes` | can take memory | with the session; the call fails if gpushare failed to start |
 /// | `notes` | frees or reports | with the session, if there is one |
+/// | `works` | gives the GPU work | with the session, and only while the app takes turns |
+/// | `replays` | launches a graph | the same, and also once any graph allocates |
 /// | `plain` | needs no session | always |
 /// | `finds` | looks up functions | always, even inside another hook |
 ///
@@ -157,16 +171,28 @@ macro_rules! hooks {
         $(#[allow(non_snake_case)]
         mod $name {
             use super::*;
+            use std::{ffi::c_void, ptr::NonNull};
 
             pub static HOOK: Hook =
                 Hook::new(&$library, c_name(concat!(stringify!($name), "\0")), $name as *mut _);
 
+            type Function = unsafe extern "C" fn($($type),*) -> Code;
+
             #[unsafe(no_mangle)]
-            #[allow(clippy::too_many_arguments)]
             unsafe extern "C" fn $name($($arg: $type),*) -> Code {
+                let next: Function = match hooks!(@bypass $role HOOK) {
+                    // SAFETY: the row follows NVIDIA's header.
+                    Some(real) => unsafe { std::mem::transmute::<NonNull<c_void>, Function>(real) },
+                    None => hooked,
+                };
+                // SAFETY: these are the caller's own arguments. Either way the call is a jump.
+                unsafe { next($($arg),*) }
+            }
+
+            unsafe extern "C" fn hooked($($arg: $type),*) -> Code {
                 let Some(real) = HOOK.real() else { return $missing };
                 // SAFETY: the row follows NVIDIA's header.
-                let real: unsafe extern "C" fn($($type),*) -> Code = unsafe { std::mem::transmute(real) };
+                let real = unsafe { std::mem::transmute::<NonNull<c_void>, Function>(real) };
                 // SAFETY: these are the caller's own arguments.
                 let call = move || unsafe { real($($arg),*) };
                 let call = hooks!(@pass call $($hot)?);
@@ -174,6 +200,21 @@ macro_rules! hooks {
             }
         })+
         pub static $list: &[&Hook] = &[$(&$name::HOOK),+];
+    };
+    (@bypass works $hook:ident) => {
+        $hook.found().filter(|_| !$crate::turns::are_taken())
+    };
+    (@bypass replays $hook:ident) => {
+        hooks!(@bypass works $hook).filter(|_| !$crate::hooks::graph::may_allocate())
+    };
+    (@bypass $role:ident $hook:ident) => {
+        None
+    };
+    (@replays $($rest:tt)*) => {
+        hooks!(@works $($rest)*)
+    };
+    (@works $call:ident, $logic:path, $($value:expr),*) => {
+        $crate::edge::at_work($call, &|session: &'static $crate::session::Session| $logic(session, $($value,)* $call))
     };
     (@pass $call:ident hot) => {
         $call

@@ -21,3 +21,4 @@ mod process;
 mod session;
 mod start;
 mod table;
+mod turns;

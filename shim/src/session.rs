@@ -5,7 +5,7 @@ use crate::driver::cuda::Cuda;
 use crate::hooks::{array::Arrays, graph::Graphs, vmm::Vmm};
 use crate::process::Global;
 use crate::process::Mutex;
-use crate::start::App;
+use crate::{start::App, turns::Turns};
 use gpushare_protocol::segment::{Slot, Slots};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -31,6 +31,7 @@ pub struct Session {
     pub arrays: Arrays,
     pub vmm: Vmm,
     pub graphs: Graphs,
+    pub turns: Turns,
 }
 
 impl Session {

@@ -1,6 +1,6 @@
 //! The bytes of a segment. This is an ABI: fields are only ever added, in the spare words.
 
-use super::slots::Slot;
+use super::{Signal, Slot, Turn};
 use crate::{MAX_GPUS, MAX_PROCESSES, uuid::Uuid};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -19,7 +19,9 @@ pub struct Layout {
     pub(super) reach: AtomicU32,
     /// Twice the number of joins, plus one once the segment is retired.
     pub(super) roster: AtomicU64,
-    _spare: [AtomicU64; 509],
+    /// A bit for each GPU on which submissions must take turns. While it is 0 they cost nothing.
+    pub paced: Signal,
+    _spare: [AtomicU32; 1017],
     /// Filled from the front, as GPUs are first mentioned.
     pub gpus: [Gpu; MAX_GPUS],
     pub(super) slots: [Slot; MAX_PROCESSES],
@@ -47,7 +49,8 @@ pub struct Gpu {
     pub context_cost: AtomicU64,
     /// How many requests the quota has refused.
     pub refusals: AtomicU64,
-    _spare: [AtomicU64; 9],
+    pub turn: Turn,
+    _spare: [AtomicU64; 7],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,7 +10,9 @@ mod locks;
 mod slots;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod turn;
 
 pub use file::{Description, Segment};
 pub use layout::{Access, Gpu, Layout, Quota, VERSION};
 pub use slots::{Figures, Slot, Slots};
+pub use turn::{Activity, Change, LEASE, Signal, Turn};

@@ -21,7 +21,8 @@ pub struct Figures {
     claimed: AtomicU64,
     /// What it holds. People are shown this.
     held: AtomicU64,
-    _spare: AtomicU64,
+    /// An encoded [`super::Activity`].
+    pub activity: std::sync::atomic::AtomicU64,
 }
 
 impl Figures {
@@ -63,7 +64,9 @@ pub struct Slot {
     pub pid: AtomicU32,
     /// The pid under which NVML lists the process; 0 until it has found out.
     pub nvml_pid: AtomicU32,
-    _spare: [AtomicU64; 29],
+    /// A bit for each GPU on which its work is overdue, and may be waiting for a held thread.
+    pub stuck: AtomicU64,
+    _spare: [AtomicU64; 28],
     /// In the order of the segment's GPU table.
     pub gpus: [Figures; crate::MAX_GPUS],
 }
@@ -119,10 +122,12 @@ impl<'a> Slots<'a> {
         for figures in &slot.gpus {
             figures.claimed.store(0, Relaxed);
             figures.held.store(0, Relaxed);
+            figures.activity.store(0, Relaxed);
         }
         slot.pid.store(pid, Relaxed);
         slot.pid_namespace.store(pid_namespace, Relaxed);
         slot.nvml_pid.store(0, Relaxed);
+        slot.stuck.store(0, Relaxed);
         // One step, so that it cannot cross a reaper's.
         let _ = slot
             .state

@@ -49,6 +49,10 @@ impl fmt::Display for Wait {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Weight(pub u32);
 
+impl Weight {
+    pub const DEFAULT: Self = Self(100);
+}
+
 impl FromStr for Weight {
     type Err = String;
 

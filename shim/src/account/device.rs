@@ -2,7 +2,7 @@
 
 use crate::driver::cuda::Card;
 use crate::hooks::context::Contexts;
-use crate::process::Mutex;
+use crate::{process::Mutex, turns::Flight};
 use gpushare_protocol::segment::{Figures, Gpu, Layout, Slot};
 use gpushare_protocol::{settings::Human, uuid::Uuid};
 use std::sync::atomic::AtomicU64;
@@ -19,6 +19,7 @@ pub struct Device {
     /// This process's published figures.
     pub figures: &'static Figures,
     pub contexts: Mutex<Contexts>,
+    pub flight: Mutex<Flight>,
     /// The card's free memory plus this process's count, at the last `cuMemGetInfo`. While the
     /// sum stays the same, nothing has changed that the shim did not see.
     pub balance: AtomicU64,
@@ -41,6 +42,7 @@ impl Device {
             terms: &layout.gpus[entry],
             figures: &slot.gpus[entry],
             contexts: Mutex::default(),
+            flight: Mutex::default(),
             balance: AtomicU64::new(u64::MAX),
         })
     }

@@ -36,7 +36,7 @@ impl Meter {
         self.watching.load(Relaxed)
     }
 
-    pub(super) fn has_nvml(&self) -> bool {
+    fn has_nvml(&self) -> bool {
         self.nvml.is_some()
     }
 

@@ -3,7 +3,7 @@
 //! A reserve is charged by the size that the driver reports for it, not by what is live in it.
 
 use super::{Bid, Device, Kind};
-use crate::driver::types::Handle;
+use crate::driver::types::{Handle, PER_THREAD};
 use crate::process::Mutex;
 use crate::session::Session;
 use gpushare_protocol::MAX_GPUS;
@@ -251,7 +251,7 @@ impl Session {
             // A default stream is another one on each thread or in each context, so it stays.
             state
                 .freeing_streams
-                .retain(|&stream| !self.cuda.notice_if_idle(stream) || stream <= 2);
+                .retain(|&stream| !self.cuda.notice_if_idle(stream) || stream <= PER_THREAD);
         }
         self.cuda.relaxed(|| {
             for pool in state

@@ -1,10 +1,9 @@
-//! The shim's one thread. It finds memory that the driver takes or frees between calls, such as a
-//! module loaded at its first launch, so that allocations and launches need not look.
+//! The watcher thread. It finds memory that the driver takes or frees between calls, such as a
+//! module loaded at its first launch, so that allocations and launches need not look. It also
+//! notices when the app has to start taking turns.
 
-use crate::process::{Inside, fork, signals};
-use crate::{log, session::Session};
-use gpushare_protocol::settings::LogLevel;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use crate::process::{fork, threads};
+use crate::session::Session;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -13,27 +12,18 @@ const PERIOD: Duration = Duration::from_millis(500);
 impl Session {
     /// Starts the thread, once. Call it after the first context is made, with no lock held.
     pub fn watch(&'static self) {
-        if self.meter.watching.swap(true, Relaxed) || !self.meter.has_nvml() {
+        if self.meter.watching.swap(true, Relaxed) {
             return;
         }
         fork::pause_at_exit();
-        let thread = std::thread::Builder::new()
-            .name("gpushare".into())
-            .stack_size(1 << 20);
-        let body = move || Inside::enter(|| catch_unwind(AssertUnwindSafe(|| self.keep_watch())));
-        if let Err(error) = signals::blocked(|| thread.spawn(body)) {
-            log::say(
-                LogLevel::Warn,
-                format_args!("no thread to watch memory with: {error}"),
-            );
-        }
+        threads::spawn("gpushare", || self.keep_watch());
     }
 
-    fn keep_watch(&self) {
+    fn keep_watch(&'static self) {
         let (mut last, mut before_last) = (Duration::ZERO, Duration::ZERO);
         loop {
             // Rounds that are slow twice running are spaced out, to about 1% of the time.
-            std::thread::sleep((last.min(before_last) * 100).clamp(PERIOD, 20 * PERIOD));
+            self.await_contests((last.min(before_last) * 100).clamp(PERIOD, 20 * PERIOD));
             let began = Instant::now();
             fork::unless_paused(|| {
                 for device in self

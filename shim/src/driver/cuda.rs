@@ -55,6 +55,10 @@ functions! {
     cuStreamIsCapturing(stream: Handle, status: &mut i32);
     cuStreamQuery(stream: Handle);
     cuStreamSynchronize(stream: Handle);
+    cuEventCreate(event: &mut Handle, flags: u32);
+    pub cuEventRecord(event: Handle, stream: Handle);
+    pub cuCtxRecordEvent(context: Handle, event: Handle);
+    cuEventQuery(event: Handle);
     cuThreadExchangeStreamCaptureMode(mode: &mut i32);
 }
 
@@ -155,9 +159,23 @@ impl Cuda {
         read(|status| self.cuStreamIsCapturing(stream, status)) == Ok(0)
     }
 
-    pub fn stream_device(&self, stream: Handle) -> Option<i32> {
+    /// A stream's context and device.
+    pub fn stream_home(&self, stream: Handle) -> Option<(Handle, i32)> {
         let context = read(|context| self.cuStreamGetCtx(stream, context)).ok()?;
-        self.within(context, || self.current_device())?
+        Some((context, self.within(context, || self.current_device())??))
+    }
+
+    pub fn new_event(&self, context: Handle) -> Option<Handle> {
+        const DISABLE_TIMING: u32 = 2;
+        self.within(context, || {
+            read(|event| self.cuEventCreate(event, DISABLE_TIMING)).ok()
+        })?
+    }
+
+    /// An event that cannot be asked, as after a fault on the GPU, counts as reached. Call it in
+    /// [`Self::relaxed`].
+    pub fn is_reached(&self, event: Handle) -> bool {
+        self.cuEventQuery(event) != NOT_READY
     }
 
     /// Waits for a stream, but not for ever: its work may be waiting for this very thread.

@@ -6,9 +6,14 @@
 /// A context, stream, pool, array, graph or NVML device: an address that only the driver follows.
 pub type Handle = usize;
 
-/// `CU_STREAM_PER_THREAD`, which a null stream means in a `_ptsz` call.
+/// The default stream of a call that has no stream argument and no suffix.
+pub const LEGACY: Handle = 0;
+/// `CU_STREAM_PER_THREAD`
+pub const PER_THREAD: Handle = 2;
+
+/// The calling thread's stream is what a null stream means in a `_ptsz` call.
 pub fn per_thread(stream: Handle) -> Handle {
-    if stream == 0 { 2 } else { stream }
+    if stream == 0 { PER_THREAD } else { stream }
 }
 
 pub const ALLOCATION_PINNED: i32 = 1;
@@ -90,6 +95,24 @@ pub struct ArrayMapping {
     _handle_type: i32,
     pub handle: u64,
     _rest: [u64; 3],
+}
+
+/// The start of `CUlaunchConfig`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct LaunchConfig {
+    pub grid: [u32; 3],
+    _block_and_shared: [u32; 4],
+    pub stream: Handle,
+}
+
+/// `CUDA_LAUNCH_PARAMS`
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct LaunchParams {
+    pub function: Handle,
+    pub config: LaunchConfig,
+    _arguments: usize,
 }
 
 /// `nvmlMemory_t`

@@ -22,6 +22,16 @@ pub struct Contexts {
     green: FxHashSet<Handle>,
 }
 
+impl Contexts {
+    /// Calls `visit` with each live context, which stays alive meanwhile.
+    pub fn each(&self, session: &Session, device: &Device, visit: impl Fn(Handle)) {
+        self.created.keys().copied().for_each(&visit);
+        session
+            .cuda
+            .within_primary(device.ordinal, || visit(session.cuda.current_context()));
+    }
+}
+
 struct Created {
     cost: u64,
     /// `cuCtxDetach` destroys it when this reaches zero.
@@ -181,6 +191,7 @@ fn purge(
     cost: Option<u64>,
     gone: &dyn Fn(Handle) -> bool,
 ) -> u64 {
+    device.flight.lock().forget(gone);
     let arrays = session.arrays.purge(device, gone);
     let mut ledger = session.ledger.lock();
     ledger.purge(session, device, gone);
@@ -203,10 +214,12 @@ fn ending(
     purge: impl FnOnce() -> Option<u64>,
 ) -> Code {
     session.reserves.forget_streams();
+    device.flight.lock().is_paused = true;
     let (code, freed) = session.freeing(|| {
         let code = call();
         (code, (code == OK).then(purge).flatten())
     });
+    device.flight.lock().is_paused = false;
     if let Some(freed) = freed {
         session.measure(device, None, -(freed as i64));
     }
@@ -266,6 +279,11 @@ pub fn destroy_green(session: &Session, handle: Handle, call: impl Call) -> Code
         |all| all.green.contains(&handle),
         call,
         |device, contexts| {
+            // Its events go with it. Those of the primary context cannot be told from them.
+            device
+                .flight
+                .lock()
+                .forget(&|context| !contexts.created.contains_key(&context));
             let code = deactivate(session, device, contexts, call);
             if code == OK {
                 contexts.green.remove(&handle);

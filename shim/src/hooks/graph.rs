@@ -46,6 +46,12 @@ impl Graphs {
     }
 }
 
+/// Whether the process has made a graph that allocates.
+#[inline(always)]
+pub fn may_allocate() -> bool {
+    matches!(Session::get(), Some(session) if session.graphs.in_use.load(Relaxed))
+}
+
 fn appetites(session: &'static Session, graph: Handle) -> Arc<[Appetite]> {
     let nodes = session.cuda.graph_allocations(graph);
     let on = |device: &'static Device| {

@@ -12,3 +12,4 @@ pub mod pool;
 pub mod report;
 pub mod unseen;
 pub mod vmm;
+pub mod work;

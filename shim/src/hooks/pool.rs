@@ -19,7 +19,7 @@ fn source(
     stream: Handle,
 ) -> Option<(Handle, &Device, bool)> {
     let cuda = session.cuda;
-    let user = cuda.stream_device(stream)?;
+    let (_, user) = cuda.stream_home(stream)?;
     let pool = named.or_else(|| cuda.current_pool(user))?;
     let (ordinal, managed) = session.reserves.locate(pool, user).or_else(|| {
         // One that the shim did not see made is a device's default pool, or is imported.

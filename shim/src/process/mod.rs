@@ -4,6 +4,7 @@ pub mod environment;
 pub mod fork;
 mod inside;
 pub mod signals;
+pub mod threads;
 
 pub use inside::Inside;
 /// A bare futex. It has no global table to hang a forked child, and no poisoning to pay for.

@@ -9,7 +9,7 @@ use gpushare_protocol::client::Connection;
 use gpushare_protocol::folder::{Folder, own_uid};
 use gpushare_protocol::message::{AppReply, AppRequest, Start};
 use gpushare_protocol::segment::{Description, Segment};
-use gpushare_protocol::settings::{BadSetting, LogLevel, Settings};
+use gpushare_protocol::settings::{BadSetting, Compute, LogLevel, Priority, Settings, Weight};
 use gpushare_protocol::{name::AppName, uuid::Uuid};
 use std::time::{Duration, Instant};
 
@@ -182,11 +182,50 @@ impl App {
                                    with `gpushare run`, start `gpushare daemon`, or unset this";
                     return Err(BadSetting::new("GPUSHARE_WAIT", wait, problem).into());
                 }
+                self.warn_of_idle_shares();
                 // With no daemon, nobody else clears up after killed apps.
                 Segment::sweep(&self.folder, own_uid());
                 Ok(None)
             }
         }
+    }
+
+    fn warn_of_idle_shares(&self) {
+        let request = &self.settings.request;
+        let asked = [
+            (
+                "a weight",
+                request
+                    .weight
+                    .is_some_and(|weight| weight != Weight::DEFAULT),
+            ),
+            (
+                "a compute cap",
+                request.compute.is_some_and(|cap| cap != Compute::NONE),
+            ),
+            (
+                "a priority",
+                request
+                    .priority
+                    .is_some_and(|class| class != Priority::Normal),
+            ),
+        ];
+        let asked: Vec<_> = asked
+            .into_iter()
+            .filter_map(|(what, set)| set.then_some(what))
+            .collect();
+        if !asked.is_empty() {
+            log::once(format_args!(
+                "no effect until a daemon runs, which `gpushare run` or `gpushare daemon` starts: {}",
+                asked.join(", ")
+            ));
+        }
+    }
+
+    /// Rings the daemon's bell; `false` if it is worth trying again.
+    pub fn ring(&self, ticket: u32) -> bool {
+        let rung = gpushare_protocol::client::ring(&self.folder, ticket);
+        !rung.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
     }
 
     /// Asks for leave to use a GPU. `None` if no daemon answers.

@@ -13,7 +13,7 @@ use crate::driver::cuda::{self, Card, Cuda};
 use crate::driver::{CUDA, Code, OK, nvml::Nvml};
 use crate::process::{self, Process, environment, forever};
 use crate::session::{SESSION, Session};
-use crate::{edge::Call, log};
+use crate::{edge::Call, log, turns::Turns};
 use gpushare_protocol::settings::{BadSetting, Feature, LogLevel};
 use gpushare_protocol::{MAX_GPUS, uuid::Uuid};
 
@@ -153,7 +153,13 @@ fn start(cuda: &'static Cuda, real_init: &dyn Fn() -> Code) -> Result<(), Failur
 
     if outlook.quotas() {
         let meter = Meter::new(nvml.filter(|_| !disabled.has(Feature::Nvml)));
-        SESSION.set(Some(forever(open_session(cuda, app, &cards, meter)?)));
+        SESSION.set(Some(forever(open_session(
+            cuda,
+            app,
+            &cards,
+            meter,
+            !disabled.has(Feature::Turns),
+        )?)));
     }
     outlook.fix();
     Ok(())
@@ -205,6 +211,7 @@ fn open_session(
     app: &'static App,
     cards: &[Card],
     meter: Meter,
+    takes_turns: bool,
 ) -> Result<Session, Failure> {
     let slot = app.segment.take_slot().map_err(|error| {
         let line = format!(
@@ -242,5 +249,6 @@ fn open_session(
         arrays: Default::default(),
         vmm: Default::default(),
         graphs: Default::default(),
+        turns: Turns::new(takes_turns.then(|| &app.segment.layout().paced)),
     })
 }

@@ -6,8 +6,8 @@ use crate::log;
 use crate::process::{self, Global, Process, environment, forever};
 use gpushare_protocol::folder::{Folder, own_uid};
 use gpushare_protocol::segment::{Quota, Segment};
-use gpushare_protocol::settings::{BadSetting, Compute, Feature, Priority, Reuse, Settings};
-use gpushare_protocol::settings::{Disabled, GpuChoice, Weight};
+use gpushare_protocol::settings::{BadSetting, Feature, Reuse, Settings};
+use gpushare_protocol::settings::{Disabled, GpuChoice};
 use gpushare_protocol::uuid::Uuid;
 use std::borrow::Cow;
 
@@ -75,35 +75,8 @@ impl Outlook {
         if !self.quotas() && request.memory.is_some() {
             log::once("GPUSHARE_DISABLE has switched the quota off; unset it to have the quota");
         }
-        let idle = [
-            (
-                "a weight",
-                request.weight.is_some_and(|weight| weight != Weight(100)),
-            ),
-            (
-                "a compute cap",
-                request.compute.is_some_and(|cap| cap != Compute::NONE),
-            ),
-            (
-                "a priority",
-                request
-                    .priority
-                    .is_some_and(|class| class != Priority::Normal),
-            ),
-            (
-                "memory reuse",
-                request.reuse.is_some_and(|reuse| reuse != Reuse::Off),
-            ),
-        ];
-        let idle: Vec<_> = idle
-            .into_iter()
-            .filter_map(|(what, set)| set.then_some(what))
-            .collect();
-        if !idle.is_empty() && !self.settings.disabled.has(Feature::All) {
-            log::once(format_args!(
-                "set, but of no effect in this release: {}",
-                idle.join(", ")
-            ));
+        if request.reuse.is_some_and(|reuse| reuse != Reuse::Off) {
+            log::once("GPUSHARE_REUSE is set, but has no effect in this release");
         }
         FIXED.set(Some(forever(self)));
     }

@@ -1,0 +1,155 @@
+//! Holding back a thread that submits out of turn.
+
+use super::flight::{Flight, LaneId, Queue};
+use super::{Micros, Shape};
+use crate::account::Device;
+use crate::driver::types::{Handle, PER_THREAD};
+use crate::driver::{Code, OK};
+use crate::process::threads;
+use crate::{log, session::Session};
+use gpushare_protocol::segment::{LEASE, Turn};
+use gpushare_protocol::settings::LogLevel;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// How long a thread sleeps while its stream's queue is full.
+const NAP: Duration = Duration::from_micros(500);
+/// How often a held thread checks on the daemon and on the app's other work.
+const CHECK: Duration = Duration::from_millis(5);
+/// For how long other work must stay stuck before a held thread is let through to rescue it. It
+/// gives the last rescue time to take effect, so that a rank does not overtake its peers.
+const RESCUE_AFTER: Micros = 1000;
+
+/// What one thread has seen while it waits.
+#[derive(Default)]
+struct Wait {
+    /// Whether it is counted in [`Flight::waiters`].
+    is_counted: bool,
+    /// The daemon's pulse, and since when it has stood there.
+    pulse: Option<(u32, Micros)>,
+    /// Since when the thread's stream has been empty while other work is stuck.
+    could_rescue: Option<Micros>,
+}
+
+impl Wait {
+    /// Whether the daemon still stands behind its closed gate.
+    fn lease_holds(&mut self, turn: &Turn, flight: &mut Flight, now: Micros) -> bool {
+        let pulse = turn.pulse();
+        self.pulse.take_if(|(seen, _)| *seen != pulse);
+        let (_, since) = *self.pulse.get_or_insert((pulse, now));
+        if Duration::from_micros(now.saturating_sub(since)) > LEASE {
+            flight.dead_pulse = Some(pulse);
+        }
+        flight.dead_pulse != Some(pulse)
+    }
+
+    fn count_in(&mut self, flight: &mut Flight, is_held: bool) {
+        flight.waiters = flight.waiters + u32::from(is_held) - u32::from(self.is_counted);
+        self.is_counted = is_held;
+    }
+}
+
+impl Session {
+    /// Makes a call that gives work to `stream`, in turn.
+    pub fn submit(&'static self, stream: Handle, shape: Shape, call: &dyn Fn() -> Code) -> Code {
+        let cuda = self.cuda;
+        // A call that is being captured submits nothing, and an event would join its graph.
+        let home = (self.turns.are_taken() && cuda.runs(stream)).then(|| cuda.stream_home(stream));
+        let home = home
+            .flatten()
+            .and_then(|(context, ordinal)| Some((context, self.device(ordinal)?)));
+        let Some((context, device)) = home.filter(|(_, device)| self.turns.are_taken_on(device))
+        else {
+            return call();
+        };
+        let thread = if stream == PER_THREAD {
+            threads::own_id()
+        } else {
+            0
+        };
+        let lane = LaneId {
+            context,
+            stream,
+            thread,
+        };
+
+        let spare = self.await_turn(device, lane);
+        let code = call();
+        let record =
+            |event| code == OK && cuda.runs(stream) && cuda.cuEventRecord(event, stream) == OK;
+        self.mark(device, lane, spare, shape, record);
+        code
+    }
+
+    /// Ends what [`Flight::begin`] began, with an event that `record` puts behind the work.
+    pub(super) fn mark(
+        &self,
+        device: &Device,
+        lane: LaneId,
+        spare: Option<Handle>,
+        shape: Shape,
+        record: impl FnOnce(Handle) -> bool,
+    ) {
+        let event = spare.or_else(|| self.cuda.relaxed(|| self.cuda.new_event(lane.context)));
+        let shape = event.is_some_and(record).then_some(shape);
+        let mut flight = device.flight.lock();
+        flight.end(lane, event, shape, self.turns.now());
+    }
+
+    /// Waits until the submission may go, and begins it.
+    fn await_turn(&'static self, device: &Device, lane: LaneId) -> Option<Handle> {
+        let (turn, mut wait) = (&device.terms.turn, Wait::default());
+        loop {
+            let gate = turn.gate.get();
+            let mut flight = device.flight.lock();
+            let now = self.turns.now();
+            let dead_pulse = flight.dead_pulse;
+            let is_held = Turn::is_held(gate) && wait.lease_holds(turn, &mut flight, now);
+            if is_held || flight.queue(lane, now) == Queue::Full {
+                // The pacer does this too, but it pauses for forks and at exit.
+                self.poll(&mut flight, now, false);
+            }
+            let queue = flight.queue(lane, now);
+            let could_rescue = is_held && queue == Queue::Empty && self.has_stuck_work();
+            wait.could_rescue = could_rescue.then(|| wait.could_rescue.unwrap_or(now));
+            let may_go = !is_held && queue != Queue::Full
+                || wait
+                    .could_rescue
+                    .is_some_and(|since| now >= since + RESCUE_AFTER)
+                || !self.turns.are_taken_on(device)
+                || flight.last_resort(lane, now);
+
+            wait.count_in(&mut flight, is_held && !may_go);
+            let spare = may_go.then(|| flight.begin(lane.context, now));
+            self.report(device, &flight, now);
+            let has_just_lapsed = flight.dead_pulse != dead_pulse;
+            drop(flight);
+
+            if has_just_lapsed {
+                log::say(
+                    LogLevel::Warn,
+                    "the daemon has gone quiet; going on without turns",
+                );
+            }
+            if let Some(spare) = spare {
+                self.rouse_pacer();
+                return spare;
+            }
+            if is_held {
+                turn.gate.wait(gate, if could_rescue { NAP } else { CHECK });
+            } else {
+                std::thread::sleep(NAP);
+            }
+        }
+    }
+
+    /// Whether any live process of the app has overdue work, on any GPU. A collective's kernel
+    /// spins until its peers have launched theirs, so holding them all would never end.
+    fn has_stuck_work(&self) -> bool {
+        let any = || self.slots.live().any(|slot| slot.stuck.load(Relaxed) != 0);
+        any() && {
+            self.app.segment.reap(Some(self.slot));
+            any()
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Taking turns on a GPU that is contested or capped.
+//!
+//! A submission waits at the [`gate`] until it is the app's turn and its stream is nearly drained,
+//! and is followed by an event. The [`pacer`] thread watches the events and reports for how long
+//! the process has had work on the GPU. None of this runs while the app is alone.
+//! `docs/sharing-time.md` has the whole scheme.
+
+#![forbid(unsafe_code)]
+
+mod flight;
+mod gate;
+mod lengths;
+mod pacer;
+
+pub use flight::Flight;
+pub use lengths::Shape;
+
+use crate::account::Device;
+use crate::process::Mutex;
+use crate::session::Session;
+use gpushare_protocol::segment::Signal;
+use std::time::Instant;
+
+/// Microseconds, on this process's own clock.
+type Micros = u64;
+
+pub struct Turns {
+    /// `None` if turns are switched off.
+    paced: Option<&'static Signal>,
+    born: Instant,
+    pacer: pacer::Pacer,
+    /// At least as many as there are graph captures under way.
+    pub captures: Mutex<u32>,
+}
+
+impl Turns {
+    pub fn new(paced: Option<&'static Signal>) -> Self {
+        Self {
+            paced,
+            born: Instant::now(),
+            pacer: Default::default(),
+            captures: Mutex::new(0),
+        }
+    }
+
+    /// A bit for each entry of the segment's table on which the app takes turns.
+    #[inline(always)]
+    fn mask(&self) -> u32 {
+        match self.paced {
+            Some(paced) => paced.get(),
+            None => 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn are_taken(&self) -> bool {
+        self.mask() != 0
+    }
+
+    fn are_taken_on(&self, device: &Device) -> bool {
+        self.mask() >> device.entry & 1 != 0
+    }
+
+    fn now(&self) -> Micros {
+        self.born.elapsed().as_micros() as Micros
+    }
+}
+
+/// All that a lone app's launch does.
+#[inline(always)]
+pub fn are_taken() -> bool {
+    matches!(Session::get(), Some(session) if session.turns.are_taken())
+}
