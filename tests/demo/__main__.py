@@ -46,6 +46,7 @@ class Stage:
         self.env = {name: text for name, text in os.environ.items() if not name.startswith(dropped)}
         self.env["GPUSHARE_DIR"] = str(self.folder / "run")
         self.env["GPUSHARE_STATE_DIR"] = str(self.folder / "state")
+        self.env["GPUSHARE_CONFIG"] = os.devnull
         self.env["PYTHONUNBUFFERED"] = "1"
 
     def simulate(self) -> None:

@@ -45,6 +45,7 @@ def environment(folder: Path) -> dict[str, str]:
     return kept | {
         "GPUSHARE_DIR": str(folder / "run"),
         "GPUSHARE_STATE_DIR": str(folder / "state"),
+        "GPUSHARE_CONFIG": os.devnull,
         "GPUSHARE_LOG": "warn",
         "PYTHONFAULTHANDLER": "1",
         "PYTHONUNBUFFERED": "1",
