@@ -1,0 +1,308 @@
+//! An app: what is remembered under its name, and its present run.
+
+use crate::gpu::Gpu;
+use gpushare_protocol::segment::{Access, Quota};
+use gpushare_protocol::settings::{Amount, Memory, Request};
+use gpushare_protocol::{name::AppName, uuid::Uuid};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct AppId {
+    pub uid: u32,
+    pub name: AppName,
+}
+
+/// An app's terms on one GPU, as its segment carries them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Term {
+    pub gpu: Uuid,
+    pub quota: Quota,
+    pub access: Access,
+}
+
+/// What an app has on one GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holding {
+    /// What counts against its quota, managed memory included.
+    pub used: u64,
+    /// What lies on the card.
+    pub resident: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct App {
+    pub kept: Kept,
+    /// What the configuration file says.
+    pub declared: Option<Request>,
+    pub run: Option<Run>,
+}
+
+/// The part of an app that is stored.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Kept {
+    /// Whether it stays listed when it stops, which takes a name that somebody chose.
+    pub listed: bool,
+    /// When it last stopped, in the order of all stops.
+    pub stopped: u64,
+    /// What was set by hand.
+    #[serde(skip_serializing_if = "is_default", serialize_with = "said")]
+    pub settings: Request,
+    /// What an admin set, which the owner cannot pass. `settings` has the figures in force.
+    #[serde(skip_serializing_if = "is_default", serialize_with = "said")]
+    pub admin: Request,
+    #[serde(rename = "bindings", skip_serializing_if = "Vec::is_empty")]
+    pub pins: Vec<Pin>,
+    /// Whether an admin chose its GPUs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub admin_gpus: bool,
+    /// The quota and the minimum that its last run asked for.
+    #[serde(skip_serializing_if = "is_default", serialize_with = "said")]
+    pub last: Request,
+    #[serde(rename = "run", skip_serializing_if = "Live::is_blank")]
+    pub live: Live,
+}
+
+/// A binding made by hand.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pin {
+    pub gpu: Uuid,
+    /// Its quota, which stays reserved while the app is stopped.
+    pub memory: Option<Amount>,
+    /// The quota that an admin gave with it.
+    #[serde(rename = "admin_memory", skip_serializing_if = "Option::is_none")]
+    pub cap: Option<Amount>,
+}
+
+/// Decisions about one run that its segment cannot carry over a restart of the daemon.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Live {
+    /// Tells this run from the next one under the name.
+    pub id: String,
+    #[serde(serialize_with = "said")]
+    pub settings: Request,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unbound: Vec<Uuid>,
+    /// The only GPUs that it may use, if it started on GPUs that an admin chose.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub confined: Vec<Uuid>,
+}
+
+impl Live {
+    pub fn is_blank(&self) -> bool {
+        is_default(&self.settings) && self.unbound.is_empty() && self.confined.is_empty()
+    }
+}
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Serialises a request without the fields that it leaves unsaid.
+pub(crate) fn said<S: serde::Serializer>(request: &Request, out: S) -> Result<S::Ok, S::Error> {
+    use serde::ser::SerializeMap;
+    let mut map = out.serialize_map(None)?;
+    macro_rules! entries {
+        ($($field:ident),+) => {
+            let Request { $($field),+ } = request;
+            $(if let Some(value) = $field {
+                map.serialize_entry(stringify!($field), value)?;
+            })+
+        };
+    }
+    entries!(
+        memory, min_memory, gpus, group, wait, weight, compute, priority, reuse
+    );
+    map.end()
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Run {
+    pub named: bool,
+    pub command: String,
+    /// What its flags and environment ask for.
+    pub request: Request,
+    pub phase: Phase,
+    /// The GPUs that it can see, in its own order.
+    pub seats: Vec<Seat>,
+    /// The GPUs that were chosen for `auto` or `any`.
+    pub placement: Vec<Uuid>,
+    /// Lines for the process that started it.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Phase {
+    /// It has a segment, and has not been admitted.
+    #[default]
+    Arrived,
+    /// `gpushare run` has left the choice of GPUs to the driver, so none is known yet.
+    Launched,
+    Seated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Seat {
+    pub gpu: Uuid,
+    pub quota: Quota,
+    pub bound: bool,
+    pub holding: Holding,
+}
+
+/// The entry for the app's GPU number `position`. A list that is too short goes on with its last
+/// entry, so that no GPU is left without a limit.
+pub(crate) fn nth(memory: Option<&Memory>, position: usize) -> Option<Amount> {
+    memory.and_then(|memory| memory.at(position).or(memory.each.last().copied()))
+}
+
+impl App {
+    pub fn seats(&self) -> &[Seat] {
+        self.run.as_ref().map_or(&[], |run| &run.seats)
+    }
+
+    pub fn seats_mut(&mut self) -> &mut [Seat] {
+        self.run.as_mut().map_or(&mut [], |run| &mut run.seats)
+    }
+
+    pub fn seat(&self, gpu: Uuid) -> Option<&Seat> {
+        self.seats().iter().find(|seat| seat.gpu == gpu)
+    }
+
+    pub fn seat_mut(&mut self, gpu: Uuid) -> Option<&mut Seat> {
+        self.seats_mut().iter_mut().find(|seat| seat.gpu == gpu)
+    }
+
+    pub fn pin(&self, gpu: Uuid) -> Option<&Pin> {
+        self.kept.pins.iter().find(|pin| pin.gpu == gpu)
+    }
+
+    pub fn pinned(&self) -> Vec<Uuid> {
+        self.kept.pins.iter().map(|pin| pin.gpu).collect()
+    }
+
+    /// The GPUs to which its run is bound.
+    pub fn bound(&self) -> impl Iterator<Item = Uuid> {
+        let bound = self.seats().iter().filter(|seat| seat.bound);
+        bound.map(|seat| seat.gpu)
+    }
+
+    pub fn is_bound(&self, gpu: Uuid) -> bool {
+        self.seat(gpu).is_some_and(|seat| seat.bound)
+    }
+
+    pub fn phase(&self) -> Option<Phase> {
+        self.run.as_ref().map(|run| run.phase)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.phase() > Some(Phase::Arrived)
+    }
+
+    /// Whether this run has been told to keep off `gpu`.
+    pub fn is_barred(&self, gpu: Uuid) -> bool {
+        let live = &self.kept.live;
+        live.unbound.contains(&gpu) || !(live.confined.is_empty() || live.confined.contains(&gpu))
+    }
+
+    pub fn is_draining(&self, seat: &Seat) -> bool {
+        !seat.bound && seat.holding.used > 0 && self.is_barred(seat.gpu)
+    }
+
+    /// One setting as it is in force: an admin's, then what was set during this run, flags and
+    /// environment, what is remembered, and the configuration file.
+    pub fn setting<'a, T>(&'a self, of: impl Fn(&'a Request) -> &'a Option<T>) -> Option<&'a T> {
+        let own = self.run.as_ref().filter(|_| of(&self.kept.admin).is_none());
+        let layers = [
+            own.map(|_| &self.kept.live.settings),
+            own.map(|run| &run.request),
+            Some(&self.kept.settings),
+            self.declared.as_ref(),
+        ];
+        let mut layers = layers.into_iter().flatten();
+        layers.find_map(|layer| of(layer).as_ref())
+    }
+
+    pub fn settings(&self) -> Request {
+        Request {
+            memory: self.memory().cloned(),
+            min_memory: self.minimum(),
+            gpus: self.setting(|r| &r.gpus).cloned(),
+            group: self.setting(|r| &r.group).cloned(),
+            wait: self.setting(|r| &r.wait).copied(),
+            weight: self.setting(|r| &r.weight).copied(),
+            compute: self.setting(|r| &r.compute).copied(),
+            priority: self.setting(|r| &r.priority).copied(),
+            reuse: self.setting(|r| &r.reuse).copied(),
+        }
+    }
+
+    pub fn memory(&self) -> Option<&Memory> {
+        self.setting(|r| &r.memory)
+    }
+
+    /// A stopped app is taken to need what its last run needed.
+    pub fn minimum(&self) -> Option<Amount> {
+        let last = self.kept.last.min_memory.filter(|_| self.run.is_none());
+        let minimum = self.setting(|r| &r.min_memory).copied().or(last);
+        minimum.filter(|minimum| *minimum != Amount::Unlimited)
+    }
+
+    /// The most that an admin allows on `gpu`, the app's GPU number `position`.
+    pub fn cap(&self, gpu: &Gpu, position: usize) -> Option<u64> {
+        let pinned = self.pin(gpu.uuid()).and_then(|pin| pin.cap);
+        gpu.bytes(pinned.or(nth(self.kept.admin.memory.as_ref(), position)))
+    }
+
+    /// The quota that its settings ask for on `gpu`, its GPU number `position`.
+    pub fn asked(&self, gpu: &Gpu, position: usize) -> Quota {
+        let cap = self.cap(gpu, position);
+        let run = self.run.as_ref().filter(|_| cap.is_none());
+        let at = |request: Option<&Request>| nth(request?.memory.as_ref(), position);
+        let amount = at(run.map(|_| &self.kept.live.settings))
+            .or(at(run.map(|run| &run.request)))
+            .or(self.pin(gpu.uuid()).and_then(|pin| pin.memory))
+            .or(at(Some(&self.kept.settings)))
+            .or(at(self.declared.as_ref()));
+        let quota = amount.map_or(Quota::Unset, |_| gpu.bytes(amount).into());
+        at_most(quota, cap)
+    }
+
+    /// Notes that the run sees `gpu` as its GPU number `position`, and gives it a quota there if
+    /// it has none.
+    pub fn see(&mut self, gpu: &Gpu, position: usize) {
+        let quota = self.asked(gpu, position);
+        match (self.seat_mut(gpu.uuid()), quota) {
+            (Some(seat), quota) if seat.quota == Quota::Unset => seat.quota = quota,
+            (Some(_), _) => {}
+            (None, _) => {
+                let seat = Seat {
+                    gpu: gpu.uuid(),
+                    quota,
+                    bound: false,
+                    holding: Holding::default(),
+                };
+                self.run.get_or_insert_default().seats.push(seat);
+            }
+        }
+    }
+
+    /// Whether the two are replicas: of one group, or without one and with the same request.
+    pub fn is_like(&self, other: &Self) -> bool {
+        match (self.setting(|r| &r.group), other.setting(|r| &r.group)) {
+            (None, None) => self.memory() == other.memory() && self.minimum() == other.minimum(),
+            (own, others) => own == others,
+        }
+    }
+
+    /// Whether anything that was set by hand would be lost with it.
+    pub fn has_hand_settings(&self) -> bool {
+        !(is_default(&self.kept.settings) && self.kept.pins.is_empty())
+    }
+}
+
+pub(crate) fn at_most(quota: Quota, most: Option<u64>) -> Quota {
+    most.map_or(quota, |most| {
+        Quota::Bytes(quota.bytes().map_or(most, |bytes| bytes.min(most)))
+    })
+}

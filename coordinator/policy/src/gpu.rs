@@ -1,0 +1,139 @@
+//! A GPU and the way in which it is shared.
+
+use gpushare_protocol::settings::Amount;
+use gpushare_protocol::{text::unwrap, uuid::Uuid};
+use serde::{Deserialize, Serialize};
+use std::{fmt, str::FromStr};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    #[default]
+    TimeSlicing,
+    MemorySlicing,
+    Exclusive,
+}
+
+impl FromStr for Mode {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let word = unwrap(text).to_ascii_lowercase();
+        match word.replace(['-', '_', ' '], "").as_str() {
+            "timeslicing" => Ok(Self::TimeSlicing),
+            "memoryslicing" => Ok(Self::MemorySlicing),
+            "exclusive" => Ok(Self::Exclusive),
+            _ => Err("not a mode; write time-slicing, memory-slicing or exclusive".into()),
+        }
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::TimeSlicing => "time-slicing",
+            Self::MemorySlicing => "memory-slicing",
+            Self::Exclusive => "exclusive",
+        })
+    }
+}
+
+/// What a GPU is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Card {
+    pub uuid: Uuid,
+    /// `nvidia-smi`'s index, when it was last seen.
+    pub index: u32,
+    pub model: String,
+    pub total: u64,
+    /// The total without what the driver keeps for itself.
+    pub usable: u64,
+    /// Whether its memory is the machine's own.
+    pub unified: bool,
+}
+
+/// What a GPU is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reading {
+    /// The bytes that the driver confirms to be in use, by apps and by anybody else.
+    pub occupied: u64,
+    /// The part of the time, in percent, for which it has lately been working.
+    pub busy: Option<u32>,
+}
+
+/// `None` is "not said", so that settings can be layered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GpuSettings {
+    pub mode: Option<Mode>,
+    /// The quota of an app that needs one here and has neither a quota nor a minimum.
+    pub default_memory: Option<Amount>,
+}
+
+impl GpuSettings {
+    pub(crate) fn or(self, fallback: Self) -> Self {
+        Self {
+            mode: self.mode.or(fallback.mode),
+            default_memory: self.default_memory.or(fallback.default_memory),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Gpu {
+    pub card: Card,
+    pub present: bool,
+    pub reading: Reading,
+    pub by_hand: GpuSettings,
+    /// What the configuration file says; `None` until the GPU has been seen.
+    pub declared: Option<GpuSettings>,
+}
+
+impl Gpu {
+    /// A GPU that is known of, and has yet to be seen.
+    pub fn absent(card: Card, by_hand: GpuSettings) -> Self {
+        Self {
+            card,
+            present: false,
+            reading: Reading::default(),
+            by_hand,
+            declared: None,
+        }
+    }
+
+    fn settings(&self) -> GpuSettings {
+        self.by_hand.or(self.declared.unwrap_or_default())
+    }
+
+    pub fn uuid(&self) -> Uuid {
+        self.card.uuid
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.settings().mode.unwrap_or_default()
+    }
+
+    pub fn default_memory(&self) -> Option<u64> {
+        self.bytes(self.settings().default_memory)
+    }
+
+    /// What `amount` comes to on this card; `None` is no limit.
+    pub fn bytes(&self, amount: Option<Amount>) -> Option<u64> {
+        amount?.bytes(self.card.usable)
+    }
+
+    /// The word by which a command names it. Another GPU may have taken a missing one's index.
+    pub fn word(&self) -> String {
+        match self.present {
+            true => self.card.index.to_string(),
+            false => self.uuid().to_string()[..12].into(),
+        }
+    }
+}
+
+impl fmt::Display for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let prefix = if self.present { "GPU " } else { "" };
+        write!(f, "{prefix}{}", self.word())
+    }
+}

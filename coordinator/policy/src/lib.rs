@@ -1,0 +1,28 @@
+//! gpushare's rules: who may use which GPU, with how much memory.
+//!
+//! A [`Node`] is told what happened and answers with decisions. It does no I/O and reads no clock,
+//! so the same events always give the same history. An operation that is refused changes nothing.
+
+#![forbid(unsafe_code)]
+
+mod adopt;
+mod app;
+mod gpu;
+mod ledger;
+mod manage;
+mod node;
+mod place;
+mod queue;
+mod refusal;
+pub mod report;
+mod start;
+mod stored;
+mod trial;
+
+pub use app::{AppId, Holding, Term};
+pub use gpu::{Card, GpuSettings, Mode, Reading};
+pub use manage::{Caller, Change};
+pub use node::{Declared, Node};
+pub use refusal::Refusal;
+pub use start::{Admission, Ask, Origin, Outcome};
+pub use stored::Stored;

@@ -1,0 +1,163 @@
+//! `bind`, `unbind` and `move`: bindings made by hand.
+
+use super::{Done, Edit};
+use crate::app::{Pin, nth};
+use crate::gpu::Gpu;
+use crate::refusal::{Refusal, refuse, several};
+use gpushare_protocol::settings::{Amount, GpuRef, Human};
+
+impl Edit<'_> {
+    /// The choice of GPUs becomes the caller's, unless an admin has made it.
+    pub(super) fn take_over_gpus(&mut self) -> Result<(), Refusal> {
+        if self.app.kept.admin_gpus && !self.caller.admin {
+            refuse!(
+                "an admin has chosen {}'s GPUs; ask an admin to change them",
+                self.name
+            );
+        }
+        self.app.kept.admin_gpus = self.imposes();
+        Ok(())
+    }
+
+    /// A binding with the quota that the app has, or last had. It replaces `old`, if given.
+    pub(super) fn new_pin(&self, gpu: &Gpu, position: usize, old: Option<&Pin>) -> Pin {
+        let app = &self.app;
+        let seat = app.seat(gpu.uuid()).filter(|seat| seat.bound);
+        let running = seat.and_then(|seat| seat.quota.bytes()).map(Amount::Bytes);
+        let last = app.kept.last.memory.as_ref().filter(|_| app.run.is_none());
+        let carried = old.and_then(|old| old.memory);
+        Pin {
+            gpu: gpu.uuid(),
+            memory: running.or(carried).or(nth(app.memory().or(last), position)),
+            cap: old.and_then(|old| old.cap),
+        }
+    }
+
+    /// Puts a binding made by hand at `place` among the others, with `memory` if that is given.
+    fn put_pin(&mut self, place: usize, mut pin: Pin, memory: Option<Amount>) {
+        if memory.is_some() {
+            pin.memory = memory;
+            if self.caller.admin {
+                pin.cap = memory.filter(|_| self.imposes());
+            }
+        }
+        self.app.kept.pins.insert(place, pin);
+        self.app.kept.settings.gpus = None;
+    }
+
+    fn take_pin(&mut self, gpu: &Gpu) -> Option<(usize, Pin)> {
+        let pins = &mut self.app.kept.pins;
+        let place = pins.iter().position(|pin| pin.gpu == gpu.uuid())?;
+        Some((place, pins.remove(place)))
+    }
+
+    fn check_on(&mut self, gpu: &Gpu, insists: bool) -> Result<(), Refusal> {
+        let mut gpus = self.gpus();
+        gpus.retain(|(_, other)| other.uuid() == gpu.uuid());
+        self.check(&gpus, insists)
+    }
+
+    pub(super) fn bind(&mut self, name: &GpuRef, memory: Option<Amount>) -> Done {
+        let gpu = self.trial.node.resolve(name)?;
+        let uuid = gpu.uuid();
+        self.take_over_gpus()?;
+        if let Some(seat) = self.app.seat_mut(uuid) {
+            seat.bound = true;
+            if memory.is_some() {
+                seat.quota = gpu.bytes(memory).into();
+            }
+            let live = &mut self.app.kept.live;
+            live.unbound.retain(|gpu| *gpu != uuid);
+            if !live.confined.is_empty() && !live.confined.contains(&uuid) {
+                live.confined.push(uuid);
+            }
+        }
+        let last = self.app.kept.pins.len();
+        let (place, pin) =
+            (self.take_pin(gpu)).unwrap_or_else(|| (last, self.new_pin(gpu, last, None)));
+        self.put_pin(place, pin, memory);
+        self.check_on(gpu, memory.is_some())?;
+        let mut lines = vec![
+            format!("bound {} to {gpu}", self.name),
+            self.quota_line(gpu),
+        ];
+        if !self.app.seats().is_empty() && !self.app.is_bound(uuid) {
+            lines.push(format!(
+                "{gpu} is hidden from the processes that are running"
+            ));
+        }
+        Ok(lines)
+    }
+
+    pub(super) fn unbind(&mut self, name: &GpuRef) -> Done {
+        let gpu = self.trial.node.resolve(name)?;
+        let (uuid, name) = (gpu.uuid(), self.name.clone());
+        if !self.app.is_bound(uuid) && self.app.pin(uuid).is_none() {
+            return Ok(vec![format!("{name} is not bound to {gpu}")]);
+        }
+        if self.app.bound().eq([uuid]) {
+            refuse!("{gpu} is the only GPU of {name}, which is running; stop it first");
+        }
+        self.take_over_gpus()?;
+        self.take_pin(gpu);
+        let mut lines = vec![format!("unbound {name} from {gpu}")];
+        if let Some(seat) = self.app.seat_mut(uuid).filter(|seat| seat.bound) {
+            seat.bound = false;
+            if seat.holding.used > 0 {
+                let used = Human(seat.holding.used);
+                lines.push(format!("it is draining until it lets go of {used} there"));
+            }
+            self.app.kept.live.unbound.push(uuid);
+        }
+        self.app.kept.admin_gpus &= self.app.run.is_some() || !self.app.kept.pins.is_empty();
+        Ok(lines)
+    }
+
+    pub(super) fn relocate(
+        &mut self,
+        to: &GpuRef,
+        from: Option<&GpuRef>,
+        memory: Option<Amount>,
+        next_start: bool,
+    ) -> Done {
+        let node = self.trial.node;
+        let (target, name) = (node.resolve(to)?, self.name.clone());
+        if self.app.is_running() && !next_start {
+            refuse!(
+                "{name} is running, and cannot be moved while it runs; stop it first, or add \
+                 --next-start to move it when it next starts"
+            );
+        }
+        self.take_over_gpus()?;
+        let pinned: Vec<&Gpu> = (self.app.pinned().into_iter())
+            .filter_map(|gpu| node.gpu(gpu))
+            .collect();
+        let source = match (from, &pinned[..]) {
+            (Some(from), _) => Some(node.resolve(from)?),
+            (None, [] | [_]) => pinned.first().copied(),
+            (None, _) => refuse!(
+                "{name} is bound to {}; say which binding to move with --from",
+                several(pinned.iter().map(|gpu| gpu.to_string()))
+            ),
+        };
+        let old = source.and_then(|source| self.take_pin(source));
+        if let (Some(source), None) = (source, &old) {
+            refuse!(
+                "{name} was not bound to {source} by hand; leave out --from, or use `gpushare bind`"
+            );
+        }
+        if self.app.pin(target.uuid()).is_some() {
+            refuse!(
+                "{name} is bound to {target} already; `gpushare unbind` drops the other binding"
+            );
+        }
+        let place = old.as_ref().map_or(0, |(place, _)| *place);
+        let pin = self.new_pin(target, place, old.as_ref().map(|(_, pin)| pin));
+        self.put_pin(place, pin, memory);
+        self.check_on(target, memory.is_some())?;
+        Ok(vec![
+            format!("{name} will next start on {target}"),
+            self.quota_line(target),
+        ])
+    }
+}

@@ -1,0 +1,299 @@
+//! What people change by hand, and who may change what.
+
+mod bind;
+mod mode;
+mod set;
+
+use crate::app::{App, AppId, Kept};
+use crate::refusal::{Refusal, refuse, several};
+use crate::trial::{Fit, Obstacle, Trial};
+use crate::{GpuSettings, Node, gpu::Gpu, ledger::Ledger};
+use gpushare_protocol::segment::Quota;
+use gpushare_protocol::settings::{Amount, GpuRef, Request};
+use serde::{Deserialize, Serialize};
+
+/// The most apps of one user that have settings made by hand.
+const MAX_REMEMBERED: usize = 2048;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caller {
+    pub uid: u32,
+    pub admin: bool,
+}
+
+/// A change made by hand. Every interface to the daemon goes through these.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "change", rename_all = "snake_case")]
+pub enum Change {
+    Set {
+        app: AppId,
+        settings: Request,
+    },
+    Bind {
+        app: AppId,
+        gpu: GpuRef,
+        memory: Option<Amount>,
+    },
+    Unbind {
+        app: AppId,
+        gpu: GpuRef,
+    },
+    Move {
+        app: AppId,
+        to: GpuRef,
+        from: Option<GpuRef>,
+        memory: Option<Amount>,
+        next_start: bool,
+    },
+    Forget {
+        app: AppId,
+    },
+    Mode {
+        gpu: GpuRef,
+        settings: GpuSettings,
+    },
+    /// The most VRAM that a user may have on all GPUs together.
+    Limit {
+        uid: u32,
+        memory: Amount,
+    },
+}
+
+impl Change {
+    /// The user whom it concerns, if it concerns one.
+    pub fn user(&self) -> Option<u32> {
+        match self {
+            Self::Set { app, .. }
+            | Self::Bind { app, .. }
+            | Self::Unbind { app, .. }
+            | Self::Move { app, .. }
+            | Self::Forget { app } => Some(app.uid),
+            Self::Limit { uid, .. } => Some(*uid),
+            Self::Mode { .. } => None,
+        }
+    }
+}
+
+/// Lines that tell the caller what was done.
+type Done = Result<Vec<String>, Refusal>;
+
+/// A change to one app, made on a copy until it has passed the rules.
+struct Edit<'a> {
+    trial: Trial<'a>,
+    caller: Caller,
+    before: &'a App,
+    app: App,
+    name: String,
+}
+
+impl Node {
+    pub fn change(&mut self, caller: Caller, change: &Change) -> Done {
+        match change {
+            Change::Set { app, settings } => self.edit(caller, app, |edit| edit.set(settings)),
+            Change::Bind { app, gpu, memory } => {
+                let mut lines = Vec::new();
+                let is_new = !self.apps.contains_key(app);
+                if is_new {
+                    self.apps.insert(app.clone(), Default::default());
+                    lines.push(format!(
+                        "{} has not run yet; this holds for its first start",
+                        self.label(app)
+                    ));
+                }
+                let done = self.edit(caller, app, |edit| edit.bind(gpu, *memory));
+                if is_new && done.is_err() {
+                    self.apps.remove(app);
+                }
+                Ok([done?, lines].concat())
+            }
+            Change::Unbind { app, gpu } => self.edit(caller, app, |edit| edit.unbind(gpu)),
+            Change::Move {
+                app,
+                to,
+                from,
+                memory,
+                next_start,
+            } => self.edit(caller, app, |edit| {
+                edit.relocate(to, from.as_ref(), *memory, *next_start)
+            }),
+            Change::Forget { app } => self.forget(caller, app),
+            Change::Mode { .. } | Change::Limit { .. } if !caller.admin => {
+                refuse!(
+                    "only root, the daemon's owner or its admin group may change modes and limits; ask one of them"
+                )
+            }
+            Change::Mode { gpu, settings } => self.set_mode(gpu, *settings),
+            Change::Limit { uid, memory } => self.set_limit(*uid, *memory),
+        }
+    }
+
+    fn own_app(&self, caller: Caller, id: &AppId) -> Result<&App, Refusal> {
+        let name = self.label(id);
+        if caller.uid != id.uid && !caller.admin {
+            refuse!("{name} is another user's app; only its owner or an admin may change it");
+        }
+        if let Some(app) = self.apps.get(id) {
+            return Ok(app);
+        }
+        let alike = self.apps.keys().filter(|other| other.name == id.name);
+        match several(alike.map(|other| self.label(other))).as_str() {
+            "" => refuse!("there is no app {name}; `gpushare status` lists them"),
+            alike => refuse!("there is no app {name}; did you mean {alike}?"),
+        }
+    }
+
+    fn edit(&mut self, caller: Caller, id: &AppId, change: impl FnOnce(&mut Edit) -> Done) -> Done {
+        let before = self.own_app(caller, id)?;
+        let mut edit = Edit {
+            trial: Trial::new(self, &Ledger::of(self), id),
+            caller,
+            before,
+            app: before.clone(),
+            name: self.label(id),
+        };
+        let lines = change(&mut edit)?;
+        let mut app = edit.app;
+        if app.has_hand_settings() && !before.has_hand_settings() {
+            let own = self.apps.iter().filter(|(other, _)| other.uid == id.uid);
+            if own.filter(|(_, app)| app.has_hand_settings()).count() >= MAX_REMEMBERED {
+                refuse!(
+                    "{MAX_REMEMBERED} apps of this user are remembered, which is the limit; `gpushare forget` some"
+                );
+            }
+        }
+        app.kept.listed |= app.run.as_ref().is_none_or(|run| run.named);
+        self.commit(id, app);
+        Ok(lines)
+    }
+
+    fn forget(&mut self, caller: Caller, id: &AppId) -> Done {
+        let mut app = self.own_app(caller, id)?.clone();
+        let name = self.label(id);
+        if !caller.admin && !app.set_by_admin().is_empty() {
+            refuse!(
+                "an admin has made settings for {name}; only an admin can make gpushare forget them"
+            );
+        }
+        // A run goes on under its present terms.
+        let mut live = std::mem::take(&mut app.kept.live);
+        live.confined.clear();
+        app.kept = Kept {
+            live,
+            ..Kept::default()
+        };
+        let remark = match (&app.run, &app.declared) {
+            (Some(_), _) => "; it runs on as it is",
+            (None, Some(_)) => "; the configuration file still declares it",
+            (None, None) => "",
+        };
+        if remark.is_empty() {
+            self.apps.remove(id);
+        } else {
+            self.commit(id, app);
+        }
+        Ok(vec![format!("forgot {name}{remark}")])
+    }
+}
+
+impl<'a> Edit<'a> {
+    /// Whether what the caller sets binds the app's owner.
+    fn imposes(&self) -> bool {
+        self.caller.uid != self.trial.id.uid
+    }
+
+    /// The GPUs that the app is bound to in either way, each with its position.
+    fn gpus(&self) -> Vec<(usize, &'a Gpu)> {
+        let seats = self.app.seats().iter().enumerate();
+        let bound = seats
+            .filter(|(_, seat)| seat.bound)
+            .map(|(at, seat)| (at, seat.gpu));
+        let pinned = self.app.pinned().into_iter().enumerate();
+        let all = bound.chain(pinned.filter(|(_, gpu)| !self.app.is_bound(*gpu)));
+        all.filter_map(|(at, gpu)| Some((at, self.trial.node.gpu(gpu)?)))
+            .collect()
+    }
+
+    /// Puts the app's bindings on `gpus` through the rules, and fills in the quotas that a mode
+    /// or a limit demands. `insists` is for a caller who has asked for no limit in so many words.
+    fn check(&mut self, gpus: &[(usize, &Gpu)], insists: bool) -> Result<(), Refusal> {
+        // Each GPU is judged with the ones before it as they will be and those after it as they
+        // were. Those that shrink go first, so that a user at the limit can shift memory.
+        let mut order = gpus.to_vec();
+        order.sort_by_key(|(_, gpu)| self.app.claim(gpu).charge > self.before.claim(gpu).charge);
+        let mut so_far = self.app.clone();
+        order
+            .iter()
+            .for_each(|(_, gpu)| copy_binding(self.before, &mut so_far, gpu));
+        for (position, gpu) in order {
+            let uuid = gpu.uuid();
+            let judge = |asked: Quota| {
+                let cap = self.app.cap(gpu, position);
+                let verdict = self.trial.quota(&self.app, gpu, asked).and_then(|quota| {
+                    if !gpu.present && !self.before.claim(gpu).tenant {
+                        Err(Obstacle::Missing)
+                    } else if insists && asked.bytes().is_none() && quota != asked {
+                        Err(Obstacle::NeedsQuota)
+                    } else if cap.is_some_and(|cap| quota.bytes().is_none_or(|bytes| bytes > cap)) {
+                        Err(Obstacle::AboveCap)
+                    } else {
+                        self.trial
+                            .room(&so_far, gpu, quota, Fit::ByMode)
+                            .map(|()| quota)
+                    }
+                });
+                verdict.map_err(|obstacle| match obstacle {
+                    Obstacle::Missing => {
+                        Refusal(format!("{gpu} has disappeared; choose another GPU"))
+                    }
+                    _ => self.trial.explain(&self.app, (gpu, asked), obstacle, gpus),
+                })
+            };
+            let seat = self.app.seat(uuid).filter(|seat| seat.bound);
+            let running = seat.map(|seat| judge(seat.quota)).transpose()?;
+            let pin = self.app.pin(uuid);
+            let reserved = pin
+                .map(|pin| judge(gpu.bytes(pin.memory).into()))
+                .transpose()?;
+            if let (Some(seat), Some(quota)) = (self.app.seat_mut(uuid), running) {
+                seat.quota = quota;
+            }
+            if let Some(pin) = self.app.kept.pins.iter_mut().find(|pin| pin.gpu == uuid)
+                && let (None, Some(Quota::Bytes(bytes))) = (gpu.bytes(pin.memory), reserved)
+            {
+                pin.memory = Some(Amount::Bytes(bytes));
+            }
+            copy_binding(&self.app, &mut so_far, gpu);
+        }
+        Ok(())
+    }
+}
+
+/// Gives `to` the seat and the pin that `from` has on `gpu`.
+fn copy_binding(from: &App, to: &mut App, gpu: &Gpu) {
+    let uuid = gpu.uuid();
+    to.kept.pins.retain(|pin| pin.gpu != uuid);
+    to.kept.pins.extend(from.pin(uuid).cloned());
+    if let (Some(old), Some(new)) = (to.seat_mut(uuid), from.seat(uuid)) {
+        *old = *new;
+    }
+}
+
+impl App {
+    /// The settings that an admin has made, by the names that they have in JSON.
+    pub(crate) fn set_by_admin(&self) -> Vec<String> {
+        let (admin, pins) = (&self.kept.admin, &self.kept.pins);
+        let settings = [
+            (
+                "memory",
+                admin.memory.is_some() || pins.iter().any(|pin| pin.cap.is_some()),
+            ),
+            ("min_memory", admin.min_memory.is_some()),
+            ("gpus", self.kept.admin_gpus),
+            ("weight", admin.weight.is_some()),
+            ("compute", admin.compute.is_some()),
+            ("priority", admin.priority.is_some()),
+        ];
+        let made = settings.into_iter().filter(|(_, is_set)| *is_set);
+        made.map(|(name, _)| name.into()).collect()
+    }
+}

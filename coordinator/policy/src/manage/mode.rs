@@ -1,0 +1,165 @@
+//! What only admins change: a GPU's mode and a user's limit.
+
+use super::Done;
+use crate::app::{App, AppId};
+use crate::refusal::{Refusal, refuse, several};
+use crate::{GpuSettings, Mode, Node, gpu::Gpu, ledger::Ledger};
+use gpushare_protocol::segment::Quota;
+use gpushare_protocol::settings::{Amount, GpuRef, Human};
+
+impl Node {
+    pub(super) fn set_mode(&mut self, name: &GpuRef, settings: GpuSettings) -> Done {
+        let old = self.resolve(name)?;
+        let mut gpu = old.clone();
+        gpu.by_hand = settings.or(gpu.by_hand);
+        let mut next = self.clone();
+        let mut lines = vec![format!("{gpu}: {}", gpu.mode())];
+        if gpu.mode() == Mode::Exclusive {
+            lines.push(self.sole_tenant(&gpu)?);
+        } else if gpu.mode() == Mode::MemorySlicing && old.mode() != Mode::MemorySlicing {
+            lines.extend(next.reserve_for_all(&gpu)?);
+        }
+        if settings.default_memory.is_some() {
+            let quota = gpu.default_memory();
+            if quota > Some(gpu.card.usable) {
+                refuse!(
+                    "{gpu} has only {}; choose a smaller default",
+                    Human(gpu.card.usable)
+                );
+            }
+            let quota = quota.map_or("none".into(), |bytes| Human(bytes).to_string());
+            lines.push(format!("{gpu}: default quota {quota}"));
+        }
+        next.gpus
+            .iter_mut()
+            .filter(|old| old.uuid() == gpu.uuid())
+            .for_each(|old| old.clone_from(&gpu));
+        *self = next;
+        Ok(lines)
+    }
+
+    /// `train (2 GiB)`, or `train (stopped, no quota)`.
+    fn describe(&self, id: &AppId, app: &App, gpu: &Gpu) -> String {
+        let claim = app.claim(gpu);
+        let state = if claim.running { "" } else { "stopped, " };
+        match claim.promised {
+            0 => format!("{} ({state}no quota)", self.label(id)),
+            _ => format!("{} ({state}{})", self.label(id), Human(claim.charge)),
+        }
+    }
+
+    fn describe_tenants(&self, gpu: &Gpu) -> String {
+        several(
+            self.tenants(gpu)
+                .map(|(id, app)| self.describe(id, app, gpu)),
+        )
+    }
+
+    fn sole_tenant(&self, gpu: &Gpu) -> Result<String, Refusal> {
+        match self.tenants(gpu).collect::<Vec<_>>()[..] {
+            [] => Ok("the first app to use it will have it".into()),
+            [(id, _)] => Ok(format!("{} has it", self.label(id))),
+            _ => refuse!(
+                "{gpu} cannot be exclusive while several apps are bound to it: {}; stop or unbind \
+                 all but one",
+                self.describe_tenants(gpu)
+            ),
+        }
+    }
+
+    /// Turns the ceilings on `gpu` into reservations, and gives one to each app without.
+    fn reserve_for_all(&mut self, gpu: &Gpu) -> Done {
+        let uuid = gpu.uuid();
+        let (mut lines, mut unable, mut changed) = (Vec::new(), Vec::new(), Vec::new());
+        for (id, before) in self.tenants(gpu) {
+            let mut app = before.clone();
+            let given = gpu.bytes(app.minimum()).or(gpu.default_memory());
+            let mut able = true;
+            if let Some(seat) = app.seat_mut(uuid).filter(|seat| seat.bound) {
+                if seat.quota.bytes().is_none() {
+                    able &= given >= Some(seat.holding.used);
+                    seat.quota = given.into();
+                }
+                able &= matches!(seat.quota, Quota::Bytes(bytes) if bytes <= gpu.card.usable);
+            }
+            let running = app
+                .seat(uuid)
+                .filter(|seat| seat.bound)
+                .and_then(|seat| seat.quota.bytes());
+            if let Some(pin) = app.kept.pins.iter_mut().find(|pin| pin.gpu == uuid) {
+                if gpu.bytes(pin.memory).is_none() {
+                    pin.memory = running.or(given).map(Amount::Bytes);
+                }
+                able &= gpu
+                    .bytes(pin.memory)
+                    .is_some_and(|bytes| bytes <= gpu.card.usable);
+            }
+            if !able {
+                unable.push(self.describe(id, before, gpu));
+            } else if app != *before {
+                let quota = Human(app.claim(gpu).promised);
+                lines.push(format!("{}: quota {quota} on {gpu}", self.label(id)));
+                changed.push((id.clone(), app));
+            }
+        }
+        if !unable.is_empty() {
+            refuse!(
+                "{gpu} cannot be memory-sliced while apps on it have no quota that it could \
+                 reserve: {}; give each one with `gpushare set APP --memory SIZE`",
+                several(unable)
+            );
+        }
+        changed
+            .into_iter()
+            .for_each(|(id, app)| self.commit(&id, app));
+        let place = self.place_of(uuid).expect("it was resolved");
+        let tally = Ledger::of(self).tallies[place];
+        if tally.promised > 0 && tally.room(gpu) < 0 {
+            refuse!(
+                "{gpu} cannot be memory-sliced: it is {} short of the quotas of {}; lower them, or \
+                 stop or unbind an app",
+                Human(tally.room(gpu).unsigned_abs() as u64),
+                self.describe_tenants(gpu)
+            );
+        }
+        Ok(lines)
+    }
+
+    pub(super) fn set_limit(&mut self, uid: u32, memory: Amount) -> Done {
+        let user = self.user_name(uid);
+        let mut next = self.clone();
+        next.limits.insert(uid, memory);
+        let Some(limit) = next.limit(uid) else {
+            *self = next;
+            return Ok(vec![format!("{user}: no limit")]);
+        };
+        let bindings = self.gpus.iter().flat_map(|gpu| {
+            let own = self.tenants(gpu).filter(|(id, _)| id.uid == uid);
+            own.map(move |(id, app)| (id, app, gpu))
+        });
+        let bindings: Vec<_> = bindings.collect();
+        let unlimited = |app: &App, gpu: &Gpu| {
+            app.seat(gpu.uuid())
+                .is_some_and(|seat| seat.bound && seat.quota.bytes().is_none())
+        };
+        if Ledger::of(self).charge(uid) > limit
+            || bindings.iter().any(|(_, app, gpu)| unlimited(app, gpu))
+        {
+            refuse!(
+                "{user}'s apps could pass {}: {}; give them smaller quotas first, with `gpushare \
+                 set APP --memory SIZE`",
+                Human(limit),
+                several(
+                    bindings
+                        .iter()
+                        .map(|(id, app, gpu)| format!("{} on {gpu}", self.describe(id, app, gpu)))
+                )
+            );
+        }
+        *self = next;
+        Ok(vec![format!(
+            "{user}: at most {} on all GPUs together",
+            Human(limit)
+        )])
+    }
+}

@@ -1,0 +1,225 @@
+//! `set`: an app's settings, now and for its next start.
+
+use super::{Done, Edit};
+use crate::app::{Pin, at_most, is_default, nth};
+use crate::refusal::{Refusal, refuse};
+use crate::{gpu::Gpu, trial::Obstacle};
+use gpushare_protocol::segment::Quota;
+use gpushare_protocol::settings::{Amount, GpuChoice, Human, Memory, Request};
+use gpushare_protocol::uuid::Uuid;
+
+impl Edit<'_> {
+    pub(super) fn set(&mut self, change: &Request) -> Done {
+        if is_default(change) {
+            refuse!("nothing to set; give a setting, such as --memory 8G");
+        }
+        self.respect_admin(change)?;
+        let said = Request {
+            gpus: None,
+            ..change.clone()
+        };
+        let kept = &mut self.app.kept;
+        kept.settings = said.clone().or(std::mem::take(&mut kept.settings));
+        if self.app.run.is_some() {
+            kept.live.settings = said.or(std::mem::take(&mut kept.live.settings));
+        }
+        if let Some(choice) = &change.gpus {
+            self.set_gpus(choice)?;
+        }
+        if let Some(memory) = &change.memory {
+            self.set_memory(memory)?;
+        }
+        if change.memory.is_some() || change.min_memory.is_some() || change.gpus.is_some() {
+            self.check(&self.gpus(), change.memory.is_some())?;
+            self.check_unbound()?;
+        }
+        Ok(self.report(change))
+    }
+
+    /// An admin's change becomes the owner's ceiling. An owner's must stay under it; the quota is
+    /// compared later, GPU by GPU.
+    fn respect_admin(&mut self, change: &Request) -> Result<(), Refusal> {
+        let imposes = self.imposes();
+        let (admin, name) = (&mut self.app.kept.admin, &self.name);
+        macro_rules! ceiling {
+            ($field:ident, $flag:literal, $passes:expr) => {
+                match (&change.$field, &admin.$field) {
+                    (Some(new), _) if self.caller.admin => {
+                        admin.$field = imposes.then(|| new.clone())
+                    }
+                    (Some(new), Some(set)) if $passes(new, set) => {
+                        refuse!(
+                            "an admin has set {} {set} for {name}; ask an admin for {new}",
+                            $flag
+                        )
+                    }
+                    _ => {}
+                }
+            };
+        }
+        use gpushare_protocol::settings::{Compute, Weight};
+        ceiling!(memory, "--memory", |_, _| false);
+        ceiling!(min_memory, "--min-memory", |new, set| new != set);
+        ceiling!(weight, "--weight", |new: &Weight, set: &Weight| new.0
+            > set.0);
+        ceiling!(compute, "--compute", |new: &Compute, set: &Compute| new.0
+            > set.0);
+        ceiling!(priority, "--priority", |new, set| new > set);
+        // An admin's `none` lifts the ceiling; it does not forbid the owner a quota.
+        admin
+            .memory
+            .take_if(|memory| *memory == Amount::Unlimited.into());
+        admin
+            .min_memory
+            .take_if(|minimum| *minimum == Amount::Unlimited);
+        if self.caller.admin && change.memory.is_some() {
+            self.app.kept.pins.iter_mut().for_each(|pin| pin.cap = None);
+        }
+        Ok(())
+    }
+
+    /// A list becomes bindings made by hand; any other choice takes their place.
+    fn set_gpus(&mut self, choice: &GpuChoice) -> Result<(), Refusal> {
+        self.take_over_gpus()?;
+        let mut pins: Vec<Pin> = Vec::new();
+        if let GpuChoice::List(list) = choice {
+            for (position, name) in list.iter().enumerate() {
+                let gpu = self.trial.node.resolve(name)?;
+                if pins.iter().any(|pin| pin.gpu == gpu.uuid()) {
+                    refuse!("{gpu} is listed twice; list each GPU once");
+                }
+                let old = self.app.pin(gpu.uuid()).cloned();
+                pins.push(old.unwrap_or_else(|| self.new_pin(gpu, position, None)));
+            }
+        }
+        self.app.kept.settings.gpus = pins.is_empty().then(|| choice.clone());
+        self.app.kept.pins = pins;
+        Ok(())
+    }
+
+    /// A list of quotas goes over all GPUs that the app sees, or over those that it is bound to.
+    fn set_memory(&mut self, memory: &Memory) -> Result<(), Refusal> {
+        let seen: Vec<Uuid> = self.app.seats().iter().map(|seat| seat.gpu).collect();
+        let lists = [seen, self.app.bound().collect(), self.app.pinned()];
+        let fits = |list: &&Vec<Uuid>| !list.is_empty() && memory.spread(list.len()).is_ok();
+        let order = lists.iter().find(fits).cloned().unwrap_or_default();
+        let count = self.gpus().len();
+        if order.is_empty() && count > 0 {
+            memory.spread(count).map_err(Refusal)?;
+        }
+        let position = |gpu, otherwise| order.iter().position(|at| *at == gpu).unwrap_or(otherwise);
+        for place in 0..self.app.seats().len() {
+            let seat = self.app.seats()[place];
+            if let Some(gpu) = self.trial.node.gpu(seat.gpu) {
+                let quota = gpu
+                    .bytes(nth(Some(memory), position(seat.gpu, usize::MAX)))
+                    .into();
+                // Where the app is bound, a quota above an admin's is refused, not cut.
+                let cap = self.app.cap(gpu, place).filter(|_| !seat.bound);
+                self.app.seats_mut()[place].quota = at_most(quota, cap);
+            }
+        }
+        for (place, pin) in self.app.kept.pins.iter_mut().enumerate() {
+            pin.memory = nth(Some(memory), position(pin.gpu, place));
+        }
+        // An admin's list is kept by position among the GPUs that the app sees.
+        if self.app.kept.admin.memory.as_ref() == Some(memory)
+            && !lists[0].is_empty()
+            && order != lists[0]
+        {
+            let each = lists[0]
+                .iter()
+                .filter_map(|gpu| nth(Some(memory), position(*gpu, usize::MAX)));
+            self.app.kept.admin.memory = Some(Memory {
+                each: each.collect(),
+                rest: memory.rest,
+            });
+        }
+        Ok(())
+    }
+
+    /// An app that is on no GPU needs settings that work on at least one.
+    fn check_unbound(&self) -> Result<(), Refusal> {
+        let app = &self.app;
+        let obstacle = |gpu: &Gpu| {
+            let quota = gpu.bytes(nth(app.memory(), 0));
+            if quota.is_some() && quota < gpu.bytes(app.minimum()) {
+                Some((quota.into(), Obstacle::BelowMinimum))
+            } else {
+                let passes = |cap: &u64| quota.is_none_or(|quota| quota > *cap);
+                app.cap(gpu, 0)
+                    .filter(passes)
+                    .map(|_| (quota.into(), Obstacle::AboveCap))
+            }
+        };
+        let gpus = self.trial.node.present();
+        if self.gpus().is_empty()
+            && gpus.clone().all(|gpu| obstacle(gpu).is_some())
+            && let Some(gpu) = gpus.max_by_key(|gpu| gpu.card.usable)
+            && let Some((quota, obstacle)) = obstacle(gpu)
+        {
+            return Err(self.trial.explain(app, (gpu, quota), obstacle, &[(0, gpu)]));
+        }
+        Ok(())
+    }
+
+    fn report(&self, change: &Request) -> Vec<String> {
+        let name = &self.name;
+        let when = if self.app.run.is_some() {
+            ""
+        } else {
+            " from its next start"
+        };
+        let mut lines = Vec::new();
+        if let Some(memory) = &change.memory {
+            let gpus = self.gpus();
+            lines.extend(gpus.iter().map(|(_, gpu)| self.quota_line(gpu)));
+            if gpus.is_empty() {
+                lines.push(format!("{name}: quota {memory}{when}"));
+            }
+        }
+        let mut tell = |what: &str, value: Option<String>, remark: &str| {
+            lines.extend(value.map(|value| format!("{name}: {what} {value}{remark}")));
+        };
+        let (next, idle) = (
+            " from its next start",
+            " (remembered; it has no effect yet)",
+        );
+        tell("minimum", change.min_memory.map(|v| v.to_string()), when);
+        tell("GPUs", change.gpus.as_ref().map(|v| v.to_string()), next);
+        let group = |group: &_| gpushare_protocol::text::Plain(&format!("{group}")).to_string();
+        tell("group", change.group.as_ref().map(group), when);
+        tell("wait", change.wait.map(|v| v.to_string()), next);
+        tell("weight", change.weight.map(|v| v.to_string()), idle);
+        tell("compute", change.compute.map(|v| v.to_string()), idle);
+        tell("priority", change.priority.map(|v| v.to_string()), idle);
+        tell("reuse", change.reuse.map(|v| v.to_string()), idle);
+        lines
+    }
+
+    /// The app's quota on `gpu`, with anything about it that could surprise.
+    pub(super) fn quota_line(&self, gpu: &Gpu) -> String {
+        let seat = self.app.seat(gpu.uuid()).filter(|seat| seat.bound);
+        let pinned = || gpu.bytes(self.app.pin(gpu.uuid())?.memory);
+        let (name, used) = (&self.name, seat.map_or(0, |seat| seat.holding.used));
+        let when = if seat.is_some() {
+            ""
+        } else {
+            " from its next start"
+        };
+        match seat.map_or_else(|| pinned().into(), |seat| seat.quota) {
+            Quota::Bytes(bytes) if used > bytes => format!(
+                "{name}: quota {} on {gpu}; it holds {}, and gets no more until it is under",
+                Human(bytes),
+                Human(used)
+            ),
+            Quota::Bytes(bytes) if bytes > gpu.card.usable => format!(
+                "{name}: quota {} on {gpu}{when}, which has only {}",
+                Human(bytes),
+                Human(gpu.card.usable)
+            ),
+            Quota::Bytes(bytes) => format!("{name}: quota {} on {gpu}{when}", Human(bytes)),
+            _ => format!("{name}: no quota on {gpu}{when}"),
+        }
+    }
+}

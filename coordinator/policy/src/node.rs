@@ -1,0 +1,223 @@
+//! The node: its GPUs and apps, and the events that are nobody's request.
+
+use crate::app::{App, AppId, Holding, Live, Run, is_default};
+use crate::gpu::{Card, Gpu, GpuSettings, Reading};
+use crate::{Refusal, queue::Waiter};
+use gpushare_protocol::segment::Description;
+use gpushare_protocol::settings::{Amount, GpuRef, Request};
+use gpushare_protocol::{text::ShellWord, uuid::Uuid};
+use std::{collections::BTreeMap, sync::Arc};
+
+/// The most stopped apps of one user that stay listed with nothing set by hand.
+const MAX_LISTED: usize = 256;
+
+/// What the configuration file says.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Declared {
+    pub defaults: GpuSettings,
+    pub gpus: Vec<(GpuRef, GpuSettings)>,
+    pub apps: BTreeMap<AppId, Request>,
+    /// The most VRAM that each user may have.
+    pub limits: BTreeMap<u32, Amount>,
+}
+
+/// Cloning is cheap, so a caller can keep a copy to go back to.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub(crate) gpus: Vec<Gpu>,
+    pub(crate) apps: BTreeMap<AppId, Arc<App>>,
+    pub(crate) queue: Vec<Arc<Waiter>>,
+    /// Users' limits that were set by hand.
+    pub(crate) limits: BTreeMap<u32, Amount>,
+    pub(crate) declared: Arc<Declared>,
+    user_names: BTreeMap<u32, String>,
+    /// Whether several users share it, so that an app's name needs its user's.
+    shared: bool,
+    pub(crate) stops: u64,
+}
+
+impl Node {
+    pub fn new(declared: Declared, shared: bool) -> Self {
+        let apps = declared.apps.iter().map(|(id, request)| {
+            let app = App {
+                declared: Some(request.clone()),
+                ..App::default()
+            };
+            (id.clone(), Arc::new(app))
+        });
+        Self {
+            apps: apps.collect(),
+            declared: Arc::new(declared),
+            shared,
+            ..Self::default()
+        }
+    }
+
+    /// Learns the name of each user who has an app or a limit and whose name is not known yet.
+    pub fn name_users(&mut self, name: impl Fn(u32) -> String) {
+        let limited = self.limits.keys().chain(self.declared.limits.keys());
+        for uid in self.apps.keys().map(|id| &id.uid).chain(limited) {
+            self.user_names.entry(*uid).or_insert_with(|| name(*uid));
+        }
+    }
+
+    pub fn name_user(&mut self, uid: u32, name: impl Fn(u32) -> String) {
+        self.user_names.entry(uid).or_insert_with(|| name(uid));
+    }
+
+    /// These are the GPUs now. Any other is missing, and keeps its settings in case it returns.
+    pub fn see_gpus(&mut self, seen: &[(Card, Reading)]) {
+        for gpu in &mut self.gpus {
+            (gpu.present, gpu.reading) = (false, Reading::default());
+        }
+        for (card, reading) in seen {
+            let place = self.place_of(card.uuid).unwrap_or_else(|| {
+                let gpu = Gpu::absent(card.clone(), GpuSettings::default());
+                self.gpus.push(gpu);
+                self.gpus.len() - 1
+            });
+            let gpu = &mut self.gpus[place];
+            (gpu.present, gpu.reading) = (true, *reading);
+            gpu.card.clone_from(card);
+            // An index in the file means the GPU that had it first: indexes shift when one goes.
+            gpu.declared.get_or_insert_with(|| {
+                let names_it = |name: &GpuRef| name.resolve(&[(card.index, card.uuid)]).is_ok();
+                let entries = self.declared.gpus.iter().filter(|(name, _)| names_it(name));
+                entries.fold(self.declared.defaults, |all, (_, entry)| entry.or(all))
+            });
+        }
+        self.gpus.sort_by_key(|gpu| (!gpu.present, gpu.card.index));
+    }
+
+    /// Takes what every running app now has on each GPU that it can see.
+    /// `holdings` is asked in the order of the ids.
+    pub fn see_holdings<'a>(&mut self, mut holdings: impl FnMut(&AppId) -> &'a [(Uuid, Holding)]) {
+        for (id, app) in self.apps.iter_mut().filter(|(_, app)| app.run.is_some()) {
+            let holdings = holdings(id);
+            for place in 0..app.seats().len() {
+                let found = holdings
+                    .iter()
+                    .find(|(gpu, _)| *gpu == app.seats()[place].gpu);
+                let now = found.map(|(_, holding)| *holding).unwrap_or_default();
+                if now != app.seats()[place].holding {
+                    Arc::make_mut(app).seats_mut()[place].holding = now;
+                }
+            }
+        }
+    }
+
+    /// An app has a new segment, which `run` tells from its earlier ones.
+    pub fn arrive(&mut self, id: &AppId, run: &str, description: &Description) {
+        if self.apps.get(id).is_some_and(|app| app.run.is_some()) {
+            self.end(id);
+        }
+        let app = Arc::make_mut(self.apps.entry(id.clone()).or_default());
+        if app.kept.live.id != run {
+            app.kept.live = Live {
+                id: run.into(),
+                ..Live::default()
+            };
+        }
+        app.run = Some(Run {
+            named: description.named,
+            command: description.command.clone(),
+            request: description.request.clone(),
+            ..Run::default()
+        });
+    }
+
+    /// An app's last process is gone, and with it the bindings that were not made by hand.
+    pub fn end(&mut self, id: &AppId) {
+        self.leave_queue(id);
+        let Some(app) = self.apps.get_mut(id).map(Arc::make_mut) else {
+            return;
+        };
+        self.stops = self.stops.saturating_add(1);
+        app.run = None;
+        app.kept.live = Live::default();
+        app.kept.stopped = self.stops;
+        app.kept.admin_gpus &= !app.kept.pins.is_empty() || app.kept.settings.gpus.is_some();
+        if app.kept.listed {
+            self.unlist_oldest(id.uid);
+        } else if app.declared.is_none() {
+            self.apps.remove(id);
+        }
+    }
+
+    /// Ends the stored runs that were not found again after a restart.
+    pub fn end_absent(&mut self) {
+        let absent = |app: &App| app.run.is_none() && !is_default(&app.kept.live);
+        let ids = self.apps.iter().filter(|(_, app)| absent(app));
+        for id in ids.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            self.end(&id);
+        }
+    }
+
+    fn unlist_oldest(&mut self, uid: u32) {
+        let spare = self.apps.iter().filter(|(id, app)| {
+            id.uid == uid && app.run.is_none() && app.declared.is_none() && !app.has_hand_settings()
+        });
+        if spare.clone().count() > MAX_LISTED
+            && let Some((oldest, _)) = spare.min_by_key(|(_, app)| app.kept.stopped)
+        {
+            self.apps.remove(&oldest.clone());
+        }
+    }
+
+    /// The GPUs that were chosen for the app's `auto` or `any`.
+    pub fn placement(&self, id: &AppId) -> &[Uuid] {
+        let run = self.apps.get(id).and_then(|app| app.run.as_ref());
+        run.map_or(&[], |run| &run.placement)
+    }
+
+    pub(crate) fn place_of(&self, uuid: Uuid) -> Option<usize> {
+        self.gpus.iter().position(|gpu| gpu.uuid() == uuid)
+    }
+
+    pub(crate) fn gpu(&self, uuid: Uuid) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.uuid() == uuid)
+    }
+
+    pub(crate) fn present(&self) -> impl Iterator<Item = &Gpu> + Clone {
+        self.gpus.iter().filter(|gpu| gpu.present)
+    }
+
+    /// The GPU that a user means. A missing one answers to its old index while no other has it.
+    pub(crate) fn resolve(&self, name: &GpuRef) -> Result<&Gpu, Refusal> {
+        let entry = |gpu: &Gpu| (gpu.card.index, gpu.uuid());
+        let present: Vec<_> = self.present().map(entry).collect();
+        let all: Vec<_> = self.gpus.iter().map(entry).collect();
+        let uuid = (name.resolve(&present))
+            .or_else(|problem| name.resolve(&all).map_err(|_| Refusal(problem)))?;
+        Ok(self.gpu(uuid).expect("it was in the list"))
+    }
+
+    /// The most VRAM that a user may have on all GPUs together.
+    pub(crate) fn limit(&self, uid: u32) -> Option<u64> {
+        let limit = self.limits.get(&uid).or(self.declared.limits.get(&uid))?;
+        limit.bytes(self.present().map(|gpu| gpu.card.usable).sum())
+    }
+
+    pub(crate) fn user_name(&self, uid: u32) -> String {
+        let known = self.user_names.get(&uid);
+        known.cloned().unwrap_or_else(|| uid.to_string())
+    }
+
+    /// An app's name as a command takes it.
+    pub fn label(&self, id: &AppId) -> String {
+        match self.shared {
+            true => ShellWord(&format!("{}/{}", self.user_name(id.uid), id.name)).to_string(),
+            false => ShellWord(id.name.as_str()).to_string(),
+        }
+    }
+
+    /// Replaces an app's record with one that has passed the rules.
+    pub(crate) fn commit(&mut self, id: &AppId, mut app: App) {
+        if let Some(run) = app.run.as_ref().filter(|run| run.named && app.is_running()) {
+            app.kept.listed = true;
+            app.kept.last.memory.clone_from(&run.request.memory);
+            app.kept.last.min_memory = run.request.min_memory;
+        }
+        self.apps.insert(id.clone(), Arc::new(app));
+    }
+}

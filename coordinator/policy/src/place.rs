@@ -1,0 +1,106 @@
+//! Choosing GPUs for `auto` and `any`.
+//!
+//! Of the GPUs where a request fits, the best has the fewest of the app's replicas. Among those it
+//! has the largest part of its memory free, in whole percent so that unequal cards compare and a
+//! few pages do not decide; then the fewest running apps, the least work, and the most bytes free.
+
+use crate::trial::{Fit, Trial};
+use crate::{Mode, Refusal, app::App, gpu::Gpu};
+use gpushare_protocol::{settings::Amount, uuid::Uuid};
+use std::cmp::Reverse;
+
+impl<'a> Trial<'a> {
+    /// The GPUs that exist and that the caller can open.
+    pub fn candidates(&self, reachable: &[Uuid]) -> Vec<&'a Gpu> {
+        let open = |gpu: &&Gpu| reachable.contains(&gpu.uuid());
+        self.node.present().filter(open).collect()
+    }
+
+    /// How many of the app's replicas run on each of `gpus`.
+    fn replicas(&self, app: &App, gpus: &[&Gpu]) -> Vec<usize> {
+        let mut counts = vec![0; gpus.len()];
+        let apps = self.node.apps.iter();
+        for (_, other) in apps.filter(|(id, other)| id.uid == self.id.uid && app.is_like(other)) {
+            for uuid in other.bound() {
+                if let Some(place) = gpus.iter().position(|gpu| gpu.uuid() == uuid) {
+                    counts[place] += 1;
+                }
+            }
+        }
+        counts
+    }
+
+    /// Lower is emptier.
+    fn fullness(&self, gpu: &Gpu) -> impl Ord + use<> {
+        let others = self.others(gpu);
+        let room = others.room(gpu);
+        (
+            Reverse((room * 100).div_euclid(gpu.card.usable.max(1).into())),
+            others.running,
+            gpu.reading.busy.unwrap_or(0) / 25,
+            // A whole card is kept for last.
+            gpu.mode() == Mode::Exclusive,
+            Reverse(room),
+        )
+    }
+
+    /// Binds the app to the `count` best of `gpus`, or says what is free where.
+    pub fn place(&self, app: &mut App, gpus: &[&Gpu], count: usize) -> Result<Vec<Uuid>, Refusal> {
+        // The largest quota chooses first, or a small one could take the only card that fits it.
+        let mut positions: Vec<usize> = (0..count).collect();
+        let size = |at| gpus.first().and_then(|gpu| app.asked(gpu, at).bytes());
+        positions.sort_by_key(|position| Reverse(size(*position)));
+        let mut draft = app.clone();
+        let mut chosen: Vec<(usize, &Gpu)> = Vec::new();
+        for position in positions {
+            let offer = |gpu| self.offer(&draft, gpu, draft.asked(gpu, position), Fit::Always);
+            let mut fitting = gpus.to_vec();
+            fitting.retain(|gpu| !draft.is_bound(gpu.uuid()) && offer(gpu).is_ok());
+            if fitting.is_empty() {
+                let lines = (gpus.iter()).map(|gpu| self.summary(&draft, gpu, offer(gpu).err()));
+                return Err(self.no_place(app, count, &lines.collect::<Vec<_>>()));
+            }
+            let ranked = fitting.iter().zip(self.replicas(app, &fitting));
+            let best = ranked.min_by_key(|(gpu, replicas)| (*replicas, self.fullness(gpu)));
+            if let Some((gpu, _)) = best
+                && self.bind(&mut draft, gpu, position, Fit::Always).is_ok()
+            {
+                chosen.push((position, gpu));
+            }
+        }
+        chosen.sort_by_key(|(position, _)| *position);
+        let chosen: Vec<Uuid> = chosen.iter().map(|(_, gpu)| gpu.uuid()).collect();
+        let order = |gpu| chosen.iter().position(|chosen| *chosen == gpu);
+        (draft.seats_mut()).sort_by_key(|seat| order(seat.gpu).unwrap_or(usize::MAX));
+        *app = draft;
+        Ok(chosen)
+    }
+
+    /// Binds the app to the emptiest time-sliced one of `gpus`, where quotas are only ceilings.
+    pub fn fall_back(&self, app: &mut App, gpus: &[&'a Gpu]) -> Option<&'a Gpu> {
+        let open = gpus.iter().filter(|gpu| {
+            gpu.mode() == Mode::TimeSlicing
+                && self.offer(app, gpu, app.asked(gpu, 0), Fit::ByMode).is_ok()
+        });
+        let gpu = open.min_by_key(|gpu| self.fullness(gpu))?;
+        self.bind(app, gpu, 0, Fit::ByMode).ok().map(|()| *gpu)
+    }
+
+    fn no_place(&self, app: &App, count: usize, lines: &[String]) -> Refusal {
+        let name = self.node.label(self.id);
+        let limited = |memory: &&_| **memory != Amount::Unlimited.into();
+        let size = match (app.memory().filter(limited), app.minimum()) {
+            (Some(memory), _) => format!("quota {memory}"),
+            (None, Some(minimum)) => format!("minimum {minimum}"),
+            (None, None) => "no quota".into(),
+        };
+        let gpus = match count {
+            1 => "any GPU".into(),
+            count => format!("{count} GPUs"),
+        };
+        Refusal(format!(
+            "{name} ({size}) does not fit on {gpus}: {}",
+            lines.join(", ")
+        ))
+    }
+}

@@ -1,0 +1,252 @@
+//! The node as `status` shows it. These types are the JSON that scripts read: sizes are bytes,
+//! `None` is unknown or absent, and fields are only ever added.
+
+use crate::app::{App, AppId, said};
+use crate::{Card, Mode, Node, gpu::Gpu, ledger::Ledger};
+use gpushare_protocol::{name::AppName, settings::Request, uuid::Uuid};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuReport {
+    /// `None` while it is missing.
+    pub index: Option<u32>,
+    pub uuid: Uuid,
+    pub model: String,
+    pub state: GpuState,
+    /// `None` with no daemon to ask.
+    pub mode: Option<Mode>,
+    pub default_memory: Option<u64>,
+    pub unified_memory: bool,
+    pub total: u64,
+    pub usable: u64,
+    pub used: Option<u64>,
+    pub busy_percent: Option<u32>,
+    /// The sum of the quotas.
+    pub promised: Option<u64>,
+    /// What a new request can be promised.
+    pub free: Option<u64>,
+    /// What is held outside gpushare.
+    pub outside: Option<u64>,
+    pub outside_processes: Vec<OutsideProcess>,
+}
+
+impl GpuReport {
+    /// A GPU of which nothing is known but what it is.
+    pub fn of(card: &Card) -> Self {
+        Self {
+            index: Some(card.index),
+            uuid: card.uuid,
+            model: card.model.clone(),
+            state: GpuState::Present,
+            mode: None,
+            default_memory: None,
+            unified_memory: card.unified,
+            total: card.total,
+            usable: card.usable,
+            used: None,
+            busy_percent: None,
+            promised: None,
+            free: None,
+            outside: None,
+            outside_processes: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GpuState {
+    Present,
+    Missing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutsideProcess {
+    pub pid: u32,
+    pub used: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AppReport {
+    pub name: AppName,
+    pub user: String,
+    pub uid: u32,
+    pub state: AppState,
+    pub command: Option<String>,
+    /// How many of its processes use CUDA.
+    pub processes: usize,
+    /// The pids of those that the daemon can tell.
+    pub pids: Vec<u32>,
+    pub queue: Option<QueuePlace>,
+    #[serde(serialize_with = "said")]
+    pub settings: Request,
+    pub set_by_admin: Vec<String>,
+    pub bindings: Vec<BindingReport>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AppState {
+    Running,
+    Starting,
+    Queued,
+    Stopped,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct QueuePlace {
+    pub position: u32,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BindingReport {
+    pub gpu: Uuid,
+    pub index: Option<u32>,
+    pub state: BindingState,
+    pub by_hand: bool,
+    /// `None` is unlimited.
+    pub quota: Option<u64>,
+    pub used: u64,
+    pub over: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BindingState {
+    /// The running app may use the GPU.
+    Bound,
+    /// It was unbound, and still holds memory.
+    Draining,
+    /// Made by hand, and kept for the app's next start.
+    Reserved,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UserReport {
+    pub user: String,
+    pub uid: u32,
+    pub limit: u64,
+    /// What counts against the limit.
+    pub promised: u64,
+}
+
+impl Node {
+    /// What only the driver knows is left for the caller to fill in.
+    pub fn report_gpus(&self) -> Vec<GpuReport> {
+        let gpus = self.gpus.iter().zip(Ledger::of(self).tallies);
+        Vec::from_iter(gpus.map(|(gpu, tally)| {
+            let taken = gpu.mode() == Mode::Exclusive && tally.tenants > 0;
+            GpuReport {
+                index: gpu.present.then_some(gpu.card.index),
+                state: if gpu.present {
+                    GpuState::Present
+                } else {
+                    GpuState::Missing
+                },
+                mode: Some(gpu.mode()),
+                default_memory: gpu.default_memory(),
+                busy_percent: gpu.reading.busy,
+                promised: Some(tally.promised),
+                free: gpu.present.then(|| if taken { 0 } else { tally.free(gpu) }),
+                ..GpuReport::of(&gpu.card)
+            }
+        }))
+    }
+
+    /// Processes are left for the caller to fill in.
+    pub fn report_apps(&self) -> impl Iterator<Item = (&AppId, AppReport)> {
+        self.apps
+            .iter()
+            .map(|(id, app)| (id, self.report_app(id, app)))
+    }
+
+    fn report_app(&self, id: &AppId, app: &App) -> AppReport {
+        let queue = self.queue_place(id).map(|(position, reason)| QueuePlace {
+            position,
+            reason: reason.into(),
+        });
+        let seated = app.seats().iter().map(|seat| seat.gpu);
+        let pinned = app.kept.pins.iter().map(|pin| pin.gpu);
+        let gpus = seated.chain(pinned.filter(|gpu| app.seat(*gpu).is_none()));
+        AppReport {
+            name: id.name.clone(),
+            user: self.user_name(id.uid),
+            uid: id.uid,
+            state: match app.run {
+                None => AppState::Stopped,
+                Some(_) if queue.is_some() => AppState::Queued,
+                Some(_) if app.is_running() => AppState::Running,
+                Some(_) => AppState::Starting,
+            },
+            command: app.run.as_ref().map(|run| run.command.clone()),
+            processes: 0,
+            pids: Vec::new(),
+            queue,
+            settings: app.settings(),
+            set_by_admin: app.set_by_admin(),
+            bindings: gpus
+                .filter_map(|gpu| binding(app, self.gpu(gpu)?))
+                .collect(),
+        }
+    }
+
+    /// The users who have a limit.
+    pub fn report_users(&self) -> Vec<UserReport> {
+        let ledger = Ledger::of(self);
+        let mut uids: Vec<u32> = (self
+            .limits
+            .keys()
+            .chain(self.declared.limits.keys())
+            .copied())
+        .collect();
+        uids.sort_unstable();
+        uids.dedup();
+        Vec::from_iter(uids.into_iter().filter_map(|uid| {
+            Some(UserReport {
+                user: self.user_name(uid),
+                uid,
+                limit: self.limit(uid)?,
+                promised: ledger.charge(uid),
+            })
+        }))
+    }
+
+    /// Where a mode's promise is broken, as apps that started with no daemon can break it.
+    pub fn report_conflicts(&self) -> Vec<String> {
+        let gpus = self.gpus.iter().zip(Ledger::of(self).tallies);
+        Vec::from_iter(gpus.filter_map(|(gpu, tally)| match gpu.mode() {
+            Mode::Exclusive if tally.tenants > 1 => Some(format!(
+                "{gpu} is exclusive but has {} apps; stop or unbind all but one",
+                tally.tenants
+            )),
+            Mode::MemorySlicing if gpu.present && tally.promised > 0 && tally.room(gpu) < 0 => Some(format!(
+                "{gpu} is {} short of its reservations, and takes no new app until there is room",
+                gpushare_protocol::settings::Human(tally.room(gpu).unsigned_abs() as u64)
+            )),
+            _ => None,
+        }))
+    }
+}
+
+fn binding(app: &App, gpu: &Gpu) -> Option<BindingReport> {
+    let pin = app.pin(gpu.uuid());
+    let (state, quota, used) = match app.seat(gpu.uuid()) {
+        Some(seat) if seat.bound => (BindingState::Bound, seat.quota.bytes(), seat.holding.used),
+        Some(seat) if app.is_draining(seat) => (
+            BindingState::Draining,
+            seat.quota.bytes(),
+            seat.holding.used,
+        ),
+        _ => (BindingState::Reserved, gpu.bytes(pin?.memory), 0),
+    };
+    Some(BindingReport {
+        gpu: gpu.uuid(),
+        index: gpu.present.then_some(gpu.card.index),
+        state,
+        by_hand: pin.is_some(),
+        quota,
+        used,
+        over: quota.is_some_and(|quota| used > quota),
+    })
+}

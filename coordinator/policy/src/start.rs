@@ -1,0 +1,365 @@
+//! Admitting an app, and binding it to further GPUs as it reaches for them.
+
+use crate::app::{App, AppId, Phase};
+use crate::refusal::{Refusal, refuse};
+use crate::trial::{Fit, Obstacle, Trial};
+use crate::{Node, gpu::Gpu, ledger::Ledger};
+use gpushare_protocol::segment::Quota;
+use gpushare_protocol::settings::{GpuChoice, Request, Wait};
+use gpushare_protocol::{MAX_APPS, uuid::Uuid};
+
+/// A process's request to start as part of an app.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ask {
+    pub origin: Origin,
+    pub request: Request,
+    /// The GPUs that the process can open.
+    pub reachable: Vec<Uuid>,
+    /// The GPUs that `request.gpus` names, or without it CUDA's devices.
+    pub devices: Option<Vec<Uuid>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// The shim, which hides and renumbers GPUs only if the request chooses some.
+    Shim,
+    /// `gpushare run`, which passes on any choice of GPUs.
+    Run { inherits_devices: bool },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Admission {
+    /// The GPUs that the process is to see, in order; `None` leaves them to the driver.
+    pub view: Option<Vec<Uuid>>,
+    /// Whether the view is `any`'s: the chosen GPU and then all others.
+    pub any: bool,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Started(Admission),
+    /// The app is in the queue, and may stay for so long. Once it has left, ask again.
+    Queued(Wait),
+}
+
+/// The GPUs that a start comes to, with all settings taken into account.
+pub(crate) enum Wish {
+    These(Vec<Uuid>),
+    Auto(usize),
+    Any,
+    /// It sees these, and is bound to each when it first uses it.
+    Later(Vec<Uuid>),
+}
+
+impl Node {
+    /// Starts a process of an app that has arrived. Only an app's first start can be refused for
+    /// want of room.
+    pub fn start(&mut self, id: &AppId, ask: &Ask) -> Result<Outcome, Refusal> {
+        let mut app = self.draft(id, ask)?;
+        if self.is_first(id, ask) {
+            let running = self.apps.iter().filter(|(_, app)| app.is_running());
+            if running.filter(|(other, _)| *other != id).count() >= MAX_APPS {
+                refuse!("{MAX_APPS} apps are running, which is the limit; stop one first");
+            }
+            if let Some(wait) = app.setting(|r| &r.wait).copied() {
+                self.enqueue(id, ask)?;
+                if self.queue_place(id).is_some() {
+                    return Ok(Outcome::Queued(wait));
+                }
+                app = self.draft(id, ask)?;
+            } else {
+                let trial = Trial::new(self, &Ledger::of(self), id);
+                app = trial.admit(&app, ask).map_err(|refusal| {
+                    match trial.alone().admit(&app, ask) {
+                        Ok(_) if !refusal.0.contains("--wait") => Refusal(format!(
+                            "{refusal}; to queue for room, start with --wait or GPUSHARE_WAIT"
+                        )),
+                        _ => refusal,
+                    }
+                })?;
+                self.leave_queue(id);
+            }
+        }
+        let admission = Trial::new(self, &Ledger::of(self), id).join(&mut app, ask)?;
+        self.commit(id, app);
+        Ok(Outcome::Started(admission))
+    }
+
+    /// Whether this start has yet to be admitted or placed.
+    pub fn is_first(&self, id: &AppId, ask: &Ask) -> bool {
+        let Some(app) = self.apps.get(id) else {
+            return true;
+        };
+        let unplaced = || {
+            matches!(self.wish(app, ask), Ok(Wish::Auto(_) | Wish::Any))
+                && self.placement(id).is_empty()
+                && app.bound().next().is_none()
+        };
+        app.phase() != Some(Phase::Seated) || unplaced()
+    }
+
+    /// Binds a running app to a GPU on which it is about to create a context.
+    pub fn enter(&mut self, id: &AppId, uuid: Uuid) -> Result<(), Refusal> {
+        let mut app = self.arrived(id)?.clone();
+        // A GPU that the daemon has never seen has no rules; the shim holds the quota there.
+        let Some(gpu) = self.gpu(uuid) else {
+            return Ok(());
+        };
+        let position = app.seats().iter().position(|seat| seat.gpu == uuid);
+        let position = position.unwrap_or(app.seats().len());
+        let trial = Trial::new(self, &Ledger::of(self), id);
+        trial.bind_or_explain(&mut app, gpu, position, Fit::ByMode)?;
+        app.run.get_or_insert_default().phase = Phase::Seated;
+        self.commit(id, app);
+        Ok(())
+    }
+
+    fn arrived(&self, id: &AppId) -> Result<&App, Refusal> {
+        match self.apps.get(id).filter(|app| app.run.is_some()) {
+            Some(app) => Ok(app),
+            None => refuse!("{} is not running; start it again", self.label(id)),
+        }
+    }
+
+    /// A copy of the app that has taken in what `ask` says.
+    pub(crate) fn draft(&self, id: &AppId, ask: &Ask) -> Result<App, Refusal> {
+        let mut app = self.arrived(id)?.clone();
+        let run = app.run.get_or_insert_default();
+        let (own, asked) = (std::mem::take(&mut run.request), ask.request.clone());
+        run.request = match run.phase {
+            Phase::Arrived => asked.or(own),
+            Phase::Launched | Phase::Seated => own.or(asked),
+        };
+        if run.phase < Phase::Seated {
+            run.seats.clear();
+        }
+        Ok(app)
+    }
+
+    pub(crate) fn wish(&self, app: &App, ask: &Ask) -> Result<Wish, Refusal> {
+        let chosen = ask.request.gpus.as_ref();
+        let devices = ask.devices.clone();
+        let confined = &app.kept.live.confined;
+        if chosen.is_none() && ask.origin == Origin::Shim {
+            return Ok(Wish::Later(devices.unwrap_or_default()));
+        }
+        if !confined.is_empty() {
+            return Ok(Wish::These(confined.clone()));
+        }
+        let imposed = app.kept.admin_gpus && app.phase() < Some(Phase::Seated);
+        let (choice, devices) = match chosen.filter(|_| !imposed) {
+            Some(choice) => (Some(choice), devices),
+            None if !app.kept.pins.is_empty() => return Ok(Wish::These(app.pinned())),
+            None => {
+                let declared = app.declared.as_ref().and_then(|app| app.gpus.as_ref());
+                (app.kept.settings.gpus.as_ref().or(declared), None)
+            }
+        };
+        Ok(match (choice, devices, ask.origin) {
+            (None, _, Origin::Run { inherits_devices }) if inherits_devices => Wish::Later(vec![]),
+            (None | Some(GpuChoice::Any), ..) => Wish::Any,
+            (Some(GpuChoice::Auto(count)), ..) => Wish::Auto(*count as usize),
+            (Some(_), Some(devices), _) => Wish::These(devices),
+            (Some(GpuChoice::All), ..) => Wish::These(ask.reachable.clone()),
+            (Some(GpuChoice::List(list)), ..) => {
+                let uuids = list.iter().map(|name| self.resolve(name).map(Gpu::uuid));
+                Wish::These(uuids.collect::<Result<_, _>>()?)
+            }
+        })
+    }
+}
+
+impl Trial<'_> {
+    fn bind_or_explain(
+        &self,
+        app: &mut App,
+        gpu: &Gpu,
+        at: usize,
+        fit: Fit,
+    ) -> Result<(), Refusal> {
+        self.bind(app, gpu, at, fit).map_err(|obstacle| {
+            let asked = app.seat(gpu.uuid()).map_or(Quota::Unset, |seat| seat.quota);
+            self.explain(app, (gpu, asked), obstacle, &[(at, gpu)])
+        })
+    }
+
+    /// The app as it is after its first start.
+    pub fn admit(&self, draft: &App, ask: &Ask) -> Result<App, Refusal> {
+        let mut app = draft.clone();
+        let wish = self.node.wish(&app, ask)?;
+        if app.kept.admin_gpus && app.phase() < Some(Phase::Seated) {
+            app.kept.live.confined = app.pinned();
+        }
+        let waits = app.setting(|r| &r.wait).is_some();
+        let fit = if waits { Fit::Always } else { Fit::ByMode };
+        let gpus = self.candidates(&ask.reachable);
+        let name = self.node.label(self.id);
+        let mut notes = overruled(&app, ask, &name);
+        let count = match &wish {
+            Wish::These(list) | Wish::Later(list) => list.len(),
+            Wish::Auto(count) => *count,
+            Wish::Any => ask.reachable.len(),
+        };
+        if let Some(memory) = ask.request.memory.as_ref().filter(|_| count > 0) {
+            memory.spread(count).map_err(Refusal)?;
+        }
+        let mut placement = Vec::new();
+        match &wish {
+            Wish::These(list) => self.admit_on(&mut app, list, ask, fit)?,
+            Wish::Later(list) => self.admit_unbound(&mut app, list, fit)?,
+            _ if gpus.is_empty() => {
+                refuse!(
+                    "the daemon has no GPU that {name} can open; compare `gpushare status` with `nvidia-smi -L`"
+                )
+            }
+            Wish::Auto(count) if *count > gpus.len() => {
+                refuse!(
+                    "auto:{count} asks for more GPUs than the {} here; ask for fewer",
+                    gpus.len()
+                )
+            }
+            Wish::Auto(count) => placement = self.place(&mut app, &gpus, *count)?,
+            Wish::Any => {
+                placement = self.place(&mut app, &gpus, 1).or_else(|refusal| {
+                    let gpu = if waits {
+                        None
+                    } else {
+                        self.fall_back(&mut app, &gpus)
+                    };
+                    let gpu = gpu.ok_or(refusal)?;
+                    if app
+                        .seat(gpu.uuid())
+                        .is_some_and(|seat| seat.quota.bytes().is_some())
+                    {
+                        notes.push(format!(
+                            "no GPU has room for {name}'s whole quota, so it shares {gpu}, where \
+                             memory may run out first; --wait would queue for room"
+                        ));
+                    }
+                    Ok::<_, Refusal>(vec![gpu.uuid()])
+                })?;
+            }
+        }
+        let run = app.run.get_or_insert_default();
+        (run.placement, run.notes) = (placement, notes);
+        run.phase = if count == 0 {
+            run.phase.max(Phase::Launched)
+        } else {
+            Phase::Seated
+        };
+        Ok(app)
+    }
+
+    fn admit_on(&self, app: &mut App, list: &[Uuid], ask: &Ask, fit: Fit) -> Result<(), Refusal> {
+        let name = self.node.label(self.id);
+        for (position, uuid) in list.iter().enumerate() {
+            let Some(gpu) = self.node.gpu(*uuid) else {
+                refuse!("the daemon cannot open {uuid}; choose a GPU that `gpushare status` lists");
+            };
+            if gpu.present && !ask.reachable.contains(uuid) {
+                refuse!("{name} is to run on {gpu}, which it cannot open; choose another GPU");
+            }
+            self.bind_or_explain(app, gpu, position, fit)
+                .map_err(|refusal| {
+                    let others = self.candidates(&ask.reachable).into_iter();
+                    let others = others.filter(|other| !list.contains(&other.uuid()));
+                    let lines: Vec<_> = others
+                        .map(|other| {
+                            let offer = self.offer(app, other, app.asked(other, position), fit);
+                            self.summary(app, other, offer.err())
+                        })
+                        .collect();
+                    match lines.is_empty() {
+                        true => refusal,
+                        false => Refusal(format!("{refusal} ({})", lines.join(", "))),
+                    }
+                })?;
+        }
+        Ok(())
+    }
+
+    /// An app that chose no GPUs is bound as it goes. If it waits, it waits for its device 0.
+    fn admit_unbound(&self, app: &mut App, list: &[Uuid], fit: Fit) -> Result<(), Refusal> {
+        self.show(app, list);
+        let too_low = |uuid: &Uuid| {
+            let seat = self.node.gpu(*uuid).zip(app.seat(*uuid));
+            seat.is_some_and(|(gpu, seat)| {
+                self.quota(app, gpu, seat.quota) == Err(Obstacle::BelowMinimum)
+            })
+        };
+        match list.first().and_then(|first| self.node.gpu(*first)) {
+            Some(gpu) if fit == Fit::Always || list.iter().all(too_low) => {
+                self.bind_or_explain(app, gpu, 0, fit)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives the app its quota on each GPU of a process's view.
+    fn show(&self, app: &mut App, view: &[Uuid]) {
+        for (position, uuid) in view.iter().enumerate() {
+            if let Some(gpu) = self.node.gpu(*uuid) {
+                app.see(gpu, position);
+            }
+        }
+    }
+
+    /// Adds a process to an app that has been admitted.
+    fn join(&self, app: &mut App, ask: &Ask) -> Result<Admission, Refusal> {
+        let wish = self.node.wish(app, ask)?;
+        let bound: Vec<Uuid> = app.bound().collect();
+        let run = app.run.get_or_insert_default();
+        let notes = std::mem::take(&mut run.notes);
+        let wanted = match wish {
+            Wish::Auto(count) => count,
+            Wish::Any => 1,
+            Wish::These(_) | Wish::Later(_) => 0,
+        };
+        if run.placement.is_empty() {
+            run.placement = bound.into_iter().take(wanted).collect();
+        }
+        let mut view = run.placement.clone();
+        match &wish {
+            Wish::These(list) | Wish::Later(list) => view.clone_from(list),
+            Wish::Auto(_) => {}
+            Wish::Any => {
+                view.extend(
+                    ask.reachable
+                        .iter()
+                        .filter(|gpu| !run.placement.contains(gpu)),
+                );
+                view.retain(|gpu| ask.reachable.contains(gpu));
+            }
+        }
+        self.show(app, &view);
+        // A quota that this process is the first to ask for holds on the app's other GPUs too.
+        let seen: Vec<Uuid> = app.seats().iter().map(|seat| seat.gpu).collect();
+        self.show(app, &seen);
+        Ok(Admission {
+            any: matches!(wish, Wish::Any),
+            view: (!matches!(wish, Wish::Later(_))).then_some(view),
+            notes,
+        })
+    }
+}
+
+/// Tells the owner which of the app's own settings give way to an admin's.
+fn overruled(app: &App, ask: &Ask, name: &str) -> Vec<String> {
+    let mut notes = Vec::new();
+    if let (Some(asked), Some(set)) = (&ask.request.memory, app.memory())
+        && app.kept.admin.memory.is_some()
+        && asked != set
+        && app.phase() == Some(Phase::Arrived)
+    {
+        notes.push(format!(
+            "an admin has set {name}'s quota, so it is {set} and not {asked}"
+        ));
+    }
+    if app.kept.admin_gpus && ask.request.gpus.is_some() {
+        notes.push(format!(
+            "an admin has chosen {name}'s GPUs, so its own choice is not used"
+        ));
+    }
+    notes
+}

@@ -1,0 +1,79 @@
+//! What outlives the daemon.
+
+use crate::app::{AppId, Kept, is_default};
+use crate::gpu::{Card, Gpu, GpuSettings};
+use crate::{Node, ledger::Ledger};
+use gpushare_protocol::{name::AppName, settings::Amount};
+use serde::{Deserialize, Serialize};
+use std::{borrow::Cow, sync::Arc};
+
+/// Modes, limits and what is remembered of apps. Running apps' terms are in their segments.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stored<'a> {
+    gpus: Vec<StoredGpu>,
+    users: Vec<StoredUser>,
+    apps: Vec<StoredApp<'a>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct StoredGpu {
+    #[serde(flatten)]
+    card: Card,
+    #[serde(flatten)]
+    settings: GpuSettings,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct StoredUser {
+    uid: u32,
+    memory: Amount,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct StoredApp<'a> {
+    uid: u32,
+    name: Cow<'a, AppName>,
+    #[serde(flatten)]
+    kept: Cow<'a, Kept>,
+}
+
+impl Node {
+    pub fn stored(&self) -> Stored<'_> {
+        let gpus = self.gpus.iter().zip(Ledger::of(self).tallies);
+        let gpus = gpus.filter(|(gpu, tally)| !is_default(&gpu.by_hand) || tally.tenants > 0);
+        let apps = self.apps.iter();
+        let apps = apps.filter(|(_, app)| app.kept.listed || !app.kept.live.is_blank());
+        Stored {
+            gpus: Vec::from_iter(gpus.map(|(gpu, _)| StoredGpu {
+                card: gpu.card.clone(),
+                settings: gpu.by_hand,
+            })),
+            users: Vec::from_iter(
+                (self.limits.iter()).map(|(&uid, &memory)| StoredUser { uid, memory }),
+            ),
+            apps: Vec::from_iter(apps.map(|(id, app)| StoredApp {
+                uid: id.uid,
+                name: Cow::Borrowed(&id.name),
+                kept: Cow::Borrowed(&app.kept),
+            })),
+        }
+    }
+
+    /// Takes up what an earlier daemon stored. Call it before any other event.
+    pub fn restore(&mut self, stored: Stored<'_>) {
+        for gpu in stored.gpus {
+            if self.gpu(gpu.card.uuid).is_none() {
+                self.gpus.push(Gpu::absent(gpu.card, gpu.settings));
+            }
+        }
+        (self.limits).extend(stored.users.iter().map(|user| (user.uid, user.memory)));
+        for StoredApp { uid, name, kept } in stored.apps {
+            self.stops = self.stops.max(kept.stopped);
+            let id = AppId {
+                uid,
+                name: name.into_owned(),
+            };
+            Arc::make_mut(self.apps.entry(id).or_default()).kept = kept.into_owned();
+        }
+    }
+}

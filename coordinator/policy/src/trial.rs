@@ -1,0 +1,161 @@
+//! Whether one app may have a quota on a GPU, given everybody else.
+
+use crate::app::{App, AppId};
+use crate::ledger::{Ledger, Tally};
+use crate::{Mode, Node, gpu::Gpu};
+use gpushare_protocol::{segment::Quota, uuid::Uuid};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    Missing,
+    /// The run was unbound from the GPU, or confined to others.
+    Barred,
+    /// The GPU is exclusive, and another app's.
+    Taken,
+    NeedsQuota,
+    BelowMinimum,
+    AboveCap,
+    NoRoom,
+    OverLimit,
+    /// An earlier request waits for the GPU.
+    Awaited,
+}
+
+/// How much room a binding needs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fit {
+    /// What the GPU's mode demands: only memory-slicing keeps the sum of quotas within the card.
+    ByMode,
+    /// The sum stays within the card in every mode.
+    Always,
+}
+
+/// The node as one app meets it. Its methods take a draft of that app.
+#[derive(Clone)]
+pub(crate) struct Trial<'a> {
+    pub node: &'a Node,
+    pub id: &'a AppId,
+    /// The other apps' claims, in the order of the node's GPUs.
+    others: Vec<Tally>,
+    /// What the user's other apps count against `limit`.
+    charged: u64,
+    pub limit: Option<u64>,
+    /// The GPUs for which earlier requests wait.
+    pub awaited: &'a [Uuid],
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(node: &'a Node, ledger: &Ledger, id: &'a AppId) -> Self {
+        let (others, charged) = ledger.without(node, id);
+        Self {
+            node,
+            id,
+            others,
+            charged,
+            limit: node.limit(id.uid),
+            awaited: &[],
+        }
+    }
+
+    /// The same once every GPU has been vacated; the user's other apps still count to the limit.
+    pub fn on_vacant_gpus(&self) -> Self {
+        Self {
+            others: self.node.gpus.iter().map(Tally::vacant).collect(),
+            awaited: &[],
+            ..self.clone()
+        }
+    }
+
+    /// The same if the app were the only one.
+    pub fn alone(&self) -> Self {
+        Self {
+            charged: 0,
+            ..self.on_vacant_gpus()
+        }
+    }
+
+    pub fn others(&self, gpu: &Gpu) -> Tally {
+        let place = self.node.place_of(gpu.uuid());
+        place.map(|place| self.others[place]).unwrap_or_default()
+    }
+
+    /// What the user's limit leaves for the GPUs in `open`, after the app's other ones.
+    pub fn allowance(&self, app: &App, open: &[Uuid]) -> Option<u64> {
+        let limit = self.limit?;
+        let rest = (self.node.gpus.iter()).filter(|gpu| !open.contains(&gpu.uuid()));
+        let own: u64 = rest.map(|gpu| app.claim(gpu).charge).sum();
+        Some(limit.saturating_sub(self.charged + own))
+    }
+
+    /// The quota that an app gets on `gpu` for having `asked`. Memory-slicing and a user's limit
+    /// both need a figure to count.
+    pub fn quota(&self, app: &App, gpu: &Gpu, asked: Quota) -> Result<Quota, Obstacle> {
+        let minimum = gpu.bytes(app.minimum());
+        match (asked, gpu.mode()) {
+            (Quota::Bytes(bytes), _) if Some(bytes) < minimum => Err(Obstacle::BelowMinimum),
+            (Quota::Bytes(_), _) => Ok(asked),
+            (_, Mode::TimeSlicing | Mode::Exclusive) if self.limit.is_none() => Ok(asked),
+            (_, Mode::Exclusive) => Ok(Quota::Bytes(gpu.card.usable)),
+            _ => (minimum.or(gpu.default_memory()).map(Quota::Bytes)).ok_or(Obstacle::NeedsQuota),
+        }
+    }
+
+    /// Whether the GPU can take the app with `quota`. What it has been promised there already
+    /// stays its own, even on a card that has filled up since.
+    pub fn room(&self, app: &App, gpu: &Gpu, quota: Quota, fit: Fit) -> Result<(), Obstacle> {
+        let (others, own) = (self.others(gpu), app.claim(gpu));
+        let need = quota.bytes().or(gpu.bytes(app.minimum())).unwrap_or(0);
+        let is_own = own.tenant && need <= own.promised;
+        let must_fit = fit == Fit::Always || gpu.mode() == Mode::MemorySlicing;
+        let counted = quota.bytes().unwrap_or(0).min(gpu.card.usable);
+        let allowance = self.allowance(app, &[gpu.uuid()]);
+        if is_own {
+            Ok(())
+        } else if gpu.mode() == Mode::Exclusive && others.tenants > 0 && !own.tenant {
+            Err(Obstacle::Taken)
+        } else if must_fit && i128::from(need) > others.room(gpu) {
+            Err(Obstacle::NoRoom)
+        } else if allowance.is_some_and(|left| counted > left) {
+            Err(Obstacle::OverLimit)
+        } else if self.awaited.contains(&gpu.uuid()) && !own.tenant {
+            Err(Obstacle::Awaited)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The quota with which the app's run could be bound to `gpu` now.
+    pub fn offer(&self, app: &App, gpu: &Gpu, asked: Quota, fit: Fit) -> Result<Quota, Obstacle> {
+        if !gpu.present {
+            return Err(Obstacle::Missing);
+        }
+        if app.is_barred(gpu.uuid()) {
+            return Err(Obstacle::Barred);
+        }
+        let taken = self.room(app, gpu, Quota::Unset, Fit::ByMode) == Err(Obstacle::Taken);
+        if taken {
+            return Err(Obstacle::Taken);
+        }
+        let quota = self.quota(app, gpu, asked)?;
+        self.room(app, gpu, quota, fit).map(|()| quota)
+    }
+
+    /// Binds the app's run to `gpu`, its GPU number `position`.
+    pub fn bind(
+        &self,
+        app: &mut App,
+        gpu: &Gpu,
+        position: usize,
+        fit: Fit,
+    ) -> Result<(), Obstacle> {
+        app.see(gpu, position);
+        let Some(seat) = app.seat(gpu.uuid()).filter(|seat| !seat.bound) else {
+            return Ok(());
+        };
+        let quota = self.offer(app, gpu, seat.quota, fit)?;
+        if let Some(seat) = app.seat_mut(gpu.uuid()) {
+            (seat.quota, seat.bound) = (quota, true);
+        }
+        Ok(())
+    }
+}

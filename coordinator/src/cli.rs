@@ -1,0 +1,233 @@
+//! The command line's grammar.
+
+use crate::{failure::NOT_STARTED, users};
+use clap::{Args, Parser, Subcommand};
+use gpushare_policy::{AppId, Mode};
+use gpushare_protocol::name::AppName;
+use gpushare_protocol::settings::{
+    Amount, Compute, GpuChoice, GpuRef, Memory, Priority, Request, Reuse, Wait, Weight,
+};
+use gpushare_protocol::text::Plain;
+use std::{ffi::OsString, path::PathBuf};
+
+/// Share NVIDIA GPUs among unmodified programs
+#[derive(Parser)]
+#[command(
+    name = "gpushare",
+    version,
+    after_help = "Example:\n  gpushare run --name train --memory 8G -- python train.py"
+)]
+pub enum Command {
+    /// Run a program under a quota, on the GPUs chosen for it
+    #[command(
+        args_override_self = true,
+        after_help = "Example:\n  gpushare run --name train --memory 8G --gpus auto -- python train.py"
+    )]
+    Run(Run),
+    /// Show each GPU with its apps
+    #[command(after_help = "Example:\n  gpushare status --json")]
+    Status {
+        /// Print JSON, for scripts
+        #[arg(long)]
+        json: bool,
+    },
+    /// Change an app's settings, now and for its next start, or a user's limit
+    #[command(
+        after_help = "Examples:\n  gpushare set train --memory 12G\n  gpushare set --user alice --memory 40G"
+    )]
+    Set {
+        /// NAME, or USER/NAME for another user's app
+        #[arg(value_parser = users::parse_app, required_unless_present = "user")]
+        app: Option<AppId>,
+        /// Limit this user's VRAM on all GPUs together to --memory (admins only)
+        #[arg(long, value_parser = users::parse, conflicts_with = "app", requires = "memory")]
+        user: Option<u32>,
+        #[command(flatten)]
+        settings: Flags,
+    },
+    /// Choose how a GPU is shared
+    #[command(after_help = "Example:\n  gpushare mode 0 memory-slicing --default-memory 4G")]
+    Mode {
+        /// An index or a UUID from `nvidia-smi -L`
+        gpu: GpuRef,
+        /// time-slicing, memory-slicing or exclusive
+        mode: Mode,
+        /// The quota of an app that needs one on this GPU and asks for none
+        #[arg(long, value_name = "SIZE")]
+        default_memory: Option<Amount>,
+    },
+    /// Bind an app to a GPU, and keep its reservation there until it is unbound
+    #[command(after_help = "Example:\n  gpushare bind train 1 --memory 8G")]
+    Bind {
+        #[command(flatten)]
+        target: Target,
+        /// Its quota on this GPU; by default the one that it has
+        #[arg(long, value_name = "SIZE")]
+        memory: Option<Amount>,
+    },
+    /// Take a GPU from an app
+    #[command(after_help = "Example:\n  gpushare unbind train 1")]
+    Unbind(Target),
+    /// Bind a stopped app to another GPU
+    #[command(after_help = "Example:\n  gpushare move train 2 --next-start")]
+    Move {
+        #[command(flatten)]
+        target: Target,
+        /// Leave a running app where it is until its next start
+        #[arg(long)]
+        next_start: bool,
+        /// The binding to move, if several were made by hand
+        #[arg(long, value_name = "GPU")]
+        from: Option<GpuRef>,
+        /// Its quota on the new GPU; by default the one that it has
+        #[arg(long, value_name = "SIZE")]
+        memory: Option<Amount>,
+    },
+    /// Drop all that is remembered under an app's name
+    #[command(after_help = "Example:\n  gpushare forget train")]
+    Forget {
+        /// NAME, or USER/NAME for another user's app
+        #[arg(value_parser = users::parse_app)]
+        app: AppId,
+    },
+    /// Run the daemon in the foreground
+    #[command(
+        args_conflicts_with_subcommands = true,
+        after_help = "Examples:\n  sudo gpushare daemon --system\n  gpushare daemon stop"
+    )]
+    Daemon(Daemon),
+    /// Print the path of libgpushare.so
+    #[command(
+        after_help = "Example:\n  GPUSHARE_MEMORY=8G LD_PRELOAD=$(gpushare lib-path) python app.py"
+    )]
+    LibPath,
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// NAME, or USER/NAME for another user's app
+    #[arg(value_parser = users::parse_app)]
+    pub app: AppId,
+    /// An index or a UUID from `nvidia-smi -L`
+    pub gpu: GpuRef,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The app's name. Your processes with one name share one quota
+    #[arg(long)]
+    pub name: Option<AppName>,
+    #[command(flatten)]
+    pub settings: Flags,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Flags {
+    /// The quota on each GPU: 8G, 25%, one for each (8G,4G), or none
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Memory>,
+    /// The quota may never be set lower
+    #[arg(long, value_name = "SIZE")]
+    min_memory: Option<Amount>,
+    /// Indexes (2,0; never a count), UUIDs, all, any, auto or auto:N
+    #[arg(long)]
+    gpus: Option<GpuChoice>,
+    /// Replicas to spread over the GPUs; by default, apps with the same request
+    #[arg(long, value_name = "NAME")]
+    group: Option<AppName>,
+    /// Queue until the request fits: for ever, or at most 30s, 10m, ...
+    #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "forever")]
+    wait: Option<Wait>,
+    /// The share of a contended GPU's time, 1 to 10000 (no effect yet)
+    #[arg(long)]
+    weight: Option<Weight>,
+    /// A cap on GPU time: 30%, or none (no effect yet)
+    #[arg(long, value_name = "PERCENT")]
+    compute: Option<Compute>,
+    /// high, normal or low (no effect yet)
+    #[arg(long)]
+    priority: Option<Priority>,
+    /// Recycle freed memory: off, safe or eager (no effect yet)
+    #[arg(long)]
+    reuse: Option<Reuse>,
+}
+
+impl From<Flags> for Request {
+    fn from(flags: Flags) -> Self {
+        Self {
+            memory: flags.memory,
+            min_memory: flags.min_memory,
+            gpus: flags.gpus,
+            group: flags.group,
+            wait: flags.wait,
+            weight: flags.weight,
+            compute: flags.compute,
+            priority: flags.priority,
+            reuse: flags.reuse,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Daemon {
+    #[command(subcommand)]
+    pub action: Option<DaemonAction>,
+    /// Serve every user, in /run/gpushare unless GPUSHARE_DIR is set
+    #[arg(long)]
+    pub system: bool,
+    /// A TOML file of modes, defaults, apps and limits [env: GPUSHARE_CONFIG]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Return once a daemon answers, and leave it running
+    #[arg(long)]
+    pub background: bool,
+    /// This process is that background daemon.
+    #[arg(long, hide = true)]
+    pub detached: bool,
+}
+
+#[derive(Subcommand)]
+pub enum DaemonAction {
+    /// End the daemon. Apps run on under their quotas
+    Stop,
+}
+
+/// Reads the arguments, or exits. `run`'s mistakes get its own status, apart from the program's.
+pub fn parse() -> Command {
+    use clap::error::{ContextKind, ErrorKind};
+    use std::error::Error;
+    let error = match Command::try_parse() {
+        Ok(command) => return command,
+        Err(error) if !error.use_stderr() => error.exit(),
+        Err(error) => error,
+    };
+    let context = |kind| error.get(kind).map(ToString::to_string);
+    match (
+        error.kind(),
+        context(ContextKind::InvalidArg),
+        context(ContextKind::InvalidValue),
+        error.source(),
+    ) {
+        (ErrorKind::ValueValidation, Some(argument), Some(value), Some(problem)) => {
+            let flag = argument.split([' ', '=']).next().unwrap_or_default();
+            let value: String = value.chars().take(200).collect();
+            crate::failure::say(format!(
+                "{} {value:?}: {problem}",
+                flag.trim_matches(['<', '>', '[', ']'])
+            ));
+        }
+        _ => error
+            .to_string()
+            .lines()
+            .for_each(|line| eprintln!("{}", Plain(line))),
+    }
+    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+    std::process::exit(if is_run {
+        NOT_STARTED.into()
+    } else {
+        error.exit_code()
+    })
+}

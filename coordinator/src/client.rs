@@ -1,0 +1,49 @@
+//! Asking the daemon.
+
+use crate::control::{Op, Reply};
+use crate::failure::{Failure, NO_DAEMON};
+use gpushare_protocol::{client::Connection, folder::Folder};
+use std::{io, time::Duration};
+
+/// Long enough for a change to be synced to a slow disk.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub fn no_daemon(folder: &Folder) -> Failure {
+    let message = format!(
+        "no daemon is running in {}; `gpushare run` starts one, and so does `gpushare daemon \
+         --background`",
+        folder.path().display()
+    );
+    Failure::new(NO_DAEMON, message)
+}
+
+pub fn no_answer(folder: &Folder, error: &io::Error) -> Failure {
+    let fix = match error.kind() {
+        io::ErrorKind::PermissionDenied => "set GPUSHARE_DIR to a folder of your own",
+        _ => "if it is stopped or stuck, continue or restart it",
+    };
+    let path = folder.path().display();
+    Failure::new(
+        NO_DAEMON,
+        format!("no answer from the daemon in {path} ({error}); {fix}"),
+    )
+}
+
+/// Sends `op` and gives the first reply, or `None` if no daemon listens. A refusal is a failure.
+pub fn ask(folder: &Folder, op: &Op) -> Result<Option<(Reply, Connection)>, Failure> {
+    let exchange = || {
+        let Some(mut connection) = Connection::open(folder, PATIENCE)? else {
+            return Ok(None);
+        };
+        connection.send(op)?;
+        Ok(Some((connection.receive()?, connection)))
+    };
+    match exchange().map_err(|error| no_answer(folder, &error))? {
+        Some((Reply::Refused { message }, _)) => Err(message.into()),
+        answer => Ok(answer),
+    }
+}
+
+pub fn unexpected() -> Failure {
+    String::from("the daemon is of another release; restart it with `gpushare daemon stop`").into()
+}

@@ -1,0 +1,110 @@
+//! What each command does.
+
+mod preload;
+mod program;
+mod run;
+mod status;
+mod table;
+
+use crate::cli::{Command, DaemonAction, Target};
+use crate::control::{Op, Reply};
+use crate::failure::{Failure, print, say};
+use crate::{client, daemon, paths};
+use gpushare_policy::{Change, GpuSettings};
+use gpushare_protocol::settings::{Memory, Request};
+use gpushare_protocol::text::Plain;
+use std::process::ExitCode;
+
+pub fn execute(command: Command) -> Result<ExitCode, Failure> {
+    match command {
+        Command::Run(options) => Err(run::run(options)),
+        Command::Status { json } => status::status(json),
+        Command::Daemon(options) => match options.action {
+            Some(DaemonAction::Stop) => stop(),
+            None => Ok(daemon::main(&options)?),
+        },
+        Command::LibPath => {
+            print([preload::library()?.as_os_str().as_encoded_bytes(), b"\n"].concat())
+        }
+        Command::Set {
+            app,
+            user,
+            settings,
+        } => change(match (app, settings.into()) {
+            (Some(app), settings) => Change::Set { app, settings },
+            (None, settings) => limit(user, settings)?,
+        }),
+        Command::Mode {
+            gpu,
+            mode,
+            default_memory,
+        } => {
+            let settings = GpuSettings {
+                mode: Some(mode),
+                default_memory,
+            };
+            change(Change::Mode { gpu, settings })
+        }
+        Command::Bind {
+            target: Target { app, gpu },
+            memory,
+        } => change(Change::Bind { app, gpu, memory }),
+        Command::Unbind(Target { app, gpu }) => change(Change::Unbind { app, gpu }),
+        Command::Move {
+            target: Target { app, gpu: to },
+            next_start,
+            from,
+            memory,
+        } => change(Change::Move {
+            app,
+            to,
+            from,
+            memory,
+            next_start,
+        }),
+        Command::Forget { app } => change(Change::Forget { app }),
+    }
+    .map(|()| ExitCode::SUCCESS)
+}
+
+fn limit(user: Option<u32>, mut settings: Request) -> Result<Change, String> {
+    match (user, settings.memory.take()) {
+        (
+            Some(uid),
+            Some(Memory {
+                each,
+                rest: Some(memory),
+            }),
+        ) if each.is_empty() && settings == Request::default() => Ok(Change::Limit { uid, memory }),
+        _ => Err("--user takes --memory with one size, and no other setting".into()),
+    }
+}
+
+fn change(change: Change) -> Result<(), Failure> {
+    let folder = paths::folder();
+    match client::ask(&folder, &Op::Change(change))? {
+        Some((Reply::Done { lines }, _)) => print(String::from_iter(
+            lines.iter().map(|line| format!("{}\n", Plain(line))),
+        )),
+        Some(_) => Err(client::unexpected()),
+        None => Err(client::no_daemon(&folder)),
+    }
+}
+
+fn stop() -> Result<(), Failure> {
+    let folder = paths::folder();
+    let Some((_, mut connection)) = client::ask(&folder, &Op::Stop)? else {
+        say(format!(
+            "no daemon is running in {}",
+            folder.path().display()
+        ));
+        return Ok(());
+    };
+    // The daemon keeps this connection until it has let go of its folder and its state.
+    match connection.receive::<Reply>() {
+        Err(error) if error.kind() == std::io::ErrorKind::TimedOut => {
+            Err(client::no_answer(&folder, &error))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,89 @@
+//! Finding the library, and putting it into `LD_PRELOAD`.
+
+use crate::paths;
+use gpushare_protocol::folder::{Folder, own_uid};
+use gpushare_protocol::settings::Variables;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+const LIBRARY: &str = "libgpushare.so";
+
+/// The library that belongs to this program: beside it, or in `../lib`.
+pub fn library() -> Result<PathBuf, String> {
+    let program = std::env::current_exe()
+        .map_err(|error| format!("cannot find this program's own path: {error}"))?;
+    let folder = program.parent().unwrap_or(&program);
+    let places = [folder.into(), folder.parent().unwrap_or(folder).join("lib")];
+    let readable = |path: &PathBuf| path.is_file() && fs::File::open(path).is_ok();
+    let found = places
+        .iter()
+        .map(|place: &PathBuf| place.join(LIBRARY))
+        .find(readable);
+    found.ok_or_else(|| {
+        format!(
+            "{LIBRARY} is in neither {} nor {}; put it beside gpushare (`cargo build --release` \
+             makes both)",
+            places[0].display(),
+            places[1].display()
+        )
+    })
+}
+
+/// The loader splits `LD_PRELOAD` at spaces and colons, expands `$`, and has no way to quote.
+fn is_plain(path: &Path) -> bool {
+    !path
+        .as_os_str()
+        .as_bytes()
+        .iter()
+        .any(|byte| b" :$".contains(byte))
+}
+
+/// A path to `library` that the loader takes as it is: its own, or a link among the user's files.
+pub fn loadable(library: PathBuf, folder: &Folder) -> Result<PathBuf, String> {
+    if is_plain(&library) {
+        return Ok(library);
+    }
+    let folders = [folder.clone(), Folder::find(&Variables::default())];
+    let mut plain = folders.iter().filter(|folder| is_plain(folder.path()));
+    plain.find_map(|folder| link(&library, folder).ok()).ok_or_else(|| {
+        format!(
+            "LD_PRELOAD cannot name {}, and no link to it could be made; move gpushare to a path \
+             without spaces, colons or $",
+            library.display()
+        )
+    })
+}
+
+fn link(library: &Path, folder: &Folder) -> io::Result<PathBuf> {
+    folder.create()?;
+    let own = folder.user(own_uid());
+    let home = own.join(format!("lib-{}", paths::digest(library)));
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&home)?;
+    let link = home.join(LIBRARY);
+    // It may be there already, from an earlier or a simultaneous run.
+    let _ = symlink(library, &link);
+    match fs::symlink_metadata(own)?.uid() == own_uid() && fs::read_link(&link)? == library {
+        true => Ok(link),
+        false => Err(io::ErrorKind::PermissionDenied.into()),
+    }
+}
+
+/// `inherited` with `library` at its end, and no other copy of it.
+pub fn appended(inherited: &OsStr, library: &Path) -> OsString {
+    let is_other = |entry: &&[u8]| {
+        let name = Path::new(OsStr::from_bytes(entry)).file_name();
+        name.is_some_and(|name| name != LIBRARY)
+    };
+    let entries = inherited.as_bytes().split(|byte| b" :".contains(byte));
+    let entries: Vec<_> = entries
+        .filter(is_other)
+        .chain([library.as_os_str().as_bytes()])
+        .collect();
+    OsString::from_vec(entries.join(&b':'))
+}

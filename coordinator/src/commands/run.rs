@@ -1,0 +1,233 @@
+//! `run`: have an app admitted, and become it.
+
+use super::{preload, program};
+use crate::control::{Op, Reply};
+use crate::failure::{Failure, NOT_STARTED, cannot, say};
+use crate::{cli, client, daemon, driver::Driver};
+use gpushare_protocol::segment::{Description, Segment};
+use gpushare_protocol::settings::{Amount, GpuChoice, GpuRef, Request, Settings, Variables, Wait};
+use gpushare_protocol::{client::Connection, folder::Folder, message::Start};
+use gpushare_protocol::{name::AppName, text::ShellWord, uuid::Uuid};
+use std::io::{self, ErrorKind};
+use std::time::{Duration, Instant};
+use std::{env, process::Command};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+const DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+/// How many daemons may fail in a row, without a word, before the app goes on without one.
+const TRIES: usize = 3;
+
+/// Returns only if the program could not be started.
+pub fn run(options: cli::Run) -> Failure {
+    let found = match program::find(&options.command[0]) {
+        Ok(found) => found,
+        Err(failure) => return failure,
+    };
+    let (mut command, _segment) = match prepare(options) {
+        Ok(prepared) => prepared,
+        Err(message) => return Failure::new(NOT_STARTED, message),
+    };
+    if let Some((file, why)) = program::unpreloadable(&found) {
+        say(format!(
+            "{} {why}, so gpushare cannot be preloaded into it and no quota holds for it; run a \
+             dynamically linked, unprivileged program instead",
+            file.display()
+        ));
+    }
+    program::become_it(&mut command)
+}
+
+/// The flags, as the variables that stand for them.
+fn as_variables(name: Option<&AppName>, request: &Request) -> Vec<(&'static str, String)> {
+    fn text(value: &Option<impl ToString>) -> Option<String> {
+        value.as_ref().map(ToString::to_string)
+    }
+    let all = [
+        ("GPUSHARE_APP", text(&name)),
+        ("GPUSHARE_MEMORY", text(&request.memory)),
+        ("GPUSHARE_MIN_MEMORY", text(&request.min_memory)),
+        ("GPUSHARE_GPUS", text(&request.gpus)),
+        ("GPUSHARE_GROUP", text(&request.group)),
+        ("GPUSHARE_WAIT", text(&request.wait)),
+        ("GPUSHARE_WEIGHT", text(&request.weight)),
+        ("GPUSHARE_COMPUTE", text(&request.compute)),
+        ("GPUSHARE_PRIORITY", text(&request.priority)),
+        ("GPUSHARE_REUSE", text(&request.reuse)),
+    ];
+    all.into_iter()
+        .filter_map(|(name, value)| Some((name, value?)))
+        .collect()
+}
+
+fn prepare(options: cli::Run) -> Result<(Command, Segment), String> {
+    let flags = Request::from(options.settings);
+    let given = as_variables(options.name.as_ref(), &flags);
+    // A variable that a flag overrides is not read, so it may be malformed.
+    let mut variables = Variables::current();
+    (variables.0).extend(
+        given
+            .iter()
+            .map(|(name, value)| (name.to_string(), value.into())),
+    );
+    let Settings { app, request, .. } =
+        Settings::read(&variables).map_err(|bad| bad.to_string())?;
+    let folder = Folder::find(&variables);
+    let library = preload::loadable(preload::library()?, &folder)?;
+    let listing = Driver::load()?.listing();
+    if listing.is_empty() {
+        return Err("no GPU can be opened here; check with `nvidia-smi -L`".into());
+    }
+    let source = if flags.gpus.is_some() {
+        "--gpus "
+    } else {
+        "GPUSHARE_GPUS="
+    };
+    let resolve = |choice: &GpuChoice| {
+        choice
+            .resolve(&listing)
+            .map_err(|problem| format!("{source}{choice}: {problem}"))
+    };
+    let words: Vec<_> = options
+        .command
+        .iter()
+        .map(|word| word.to_string_lossy())
+        .collect();
+    let start = Start {
+        app: app.clone().unwrap_or_else(|| AppName::generate(&words[0])),
+        devices: request.gpus.as_ref().map(resolve).transpose()?.flatten(),
+        reachable: listing.iter().map(|(_, uuid)| *uuid).collect(),
+        request: request.clone(),
+    };
+    let description = Description {
+        named: app.is_some(),
+        command: Vec::from_iter(words.iter().map(|word| ShellWord(word).to_string())).join(" "),
+        request,
+    };
+    let fix = "set GPUSHARE_DIR to a folder that you can write to";
+    let segment = Segment::join(&folder, &start.app, &description).map_err(cannot(
+        "use",
+        folder.path(),
+        fix,
+    ))?;
+    let gpus = admit(&folder, &start).inspect_err(|_| segment.leave())?;
+    segment
+        .bequeath()
+        .map_err(|error| format!("cannot pass the app's segment on: {error}"))?;
+
+    let mut command = Command::new(&options.command[0]);
+    let preloads = preload::appended(&env::var_os("LD_PRELOAD").unwrap_or_default(), &library);
+    command
+        .args(&options.command[1..])
+        .envs(given)
+        .env("LD_PRELOAD", preloads);
+    command
+        .env("GPUSHARE_APP", start.app.as_str())
+        .env("GPUSHARE_DIR", folder.path());
+    if let Some(gpus) = gpus {
+        command.env("GPUSHARE_GPUS", gpus.to_string());
+        // Beside an inherited GPUSHARE_GPUS it selects among those, as it does without `run`.
+        if flags.gpus.is_some() || start.request.gpus.is_none() {
+            command.env_remove(DEVICES);
+        }
+    }
+    Ok((command, segment))
+}
+
+fn listed(gpus: Vec<Uuid>) -> GpuChoice {
+    GpuChoice::List(gpus.into_iter().map(GpuRef::from).collect())
+}
+
+/// Has the app admitted, and gives the GPUs to pass on; `None` leaves them to the driver.
+fn admit(folder: &Folder, start: &Start) -> Result<Option<GpuChoice>, String> {
+    let began = Instant::now();
+    let (mut tries, mut position) = (0, None);
+    let absence = loop {
+        tries += 1;
+        let mut start = start.clone();
+        if let (Some(Wait::AtMost(time)), Some(_)) = (&mut start.request.wait, position) {
+            *time = time.saturating_sub(began.elapsed());
+        }
+        let mut tell = |now: u32, reason: &str| {
+            tries = 0;
+            if position.replace(now) != Some(now) {
+                say(format!(
+                    "waiting for room, at position {now} in the queue: {reason}"
+                ));
+            }
+        };
+        let error = match converse(folder, start, &mut tell) {
+            Ok(Reply::Launched { view, any, notes }) => {
+                notes.into_iter().for_each(say);
+                return Ok(if any {
+                    Some(GpuChoice::Any)
+                } else {
+                    view.map(listed)
+                });
+            }
+            Ok(Reply::Refused { message }) => return Err(message),
+            Ok(_) => return Err(client::unexpected().message),
+            Err(error) => error,
+        };
+        if error.kind() == ErrorKind::TimedOut || tries > TRIES {
+            break format!(
+                "the daemon in {} does not answer ({error})",
+                folder.path().display()
+            );
+        }
+        if !daemon::may_start(folder) {
+            break format!(
+                "the daemon of {} is not running, and only its owner can start it",
+                folder.path().display()
+            );
+        }
+        daemon::start_in_background(folder, false, None)?;
+    };
+    without_daemon(start, &absence)
+}
+
+fn converse(
+    folder: &Folder,
+    start: Start,
+    queued: &mut impl FnMut(u32, &str),
+) -> io::Result<Reply> {
+    let mut connection = Connection::open(folder, PATIENCE)?.ok_or(ErrorKind::NotConnected)?;
+    let inherits_devices = env::var_os(DEVICES).is_some();
+    connection.send(&Op::Launch {
+        start,
+        inherits_devices,
+    })?;
+    loop {
+        match connection.receive()? {
+            Reply::Queued { position, reason } => queued(position, &reason),
+            reply => return Ok(reply),
+        }
+    }
+}
+
+/// The shim holds a quota by itself, but only a daemon can place or queue.
+fn without_daemon(start: &Start, absence: &str) -> Result<Option<GpuChoice>, String> {
+    let request = &start.request;
+    if let Some(choice @ (GpuChoice::Any | GpuChoice::Auto(_))) = &request.gpus {
+        return Err(format!(
+            "{absence}, and --gpus {choice} needs it; restart it, or name the GPUs"
+        ));
+    }
+    if request.wait.is_some() {
+        return Err(format!(
+            "{absence}, and --wait needs it; restart it, or leave out --wait"
+        ));
+    }
+    let limited = request
+        .memory
+        .as_ref()
+        .is_some_and(|memory| *memory != Amount::Unlimited.into());
+    let holds = if limited {
+        "the quota holds, but modes"
+    } else {
+        "modes"
+    };
+    say(format!(
+        "{absence}; {holds} and remembered settings wait until it is back"
+    ));
+    Ok(start.devices.clone().map(listed))
+}

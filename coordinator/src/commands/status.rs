@@ -1,0 +1,265 @@
+//! `status`: each GPU with its apps, for people or as JSON.
+
+use super::table::Columns;
+use crate::control::{Op, Reply, STATUS_VERSION, Scope, Status};
+use crate::failure::{Failure, print};
+use crate::{client, driver::Driver, paths, users};
+use gpushare_policy::Mode;
+use gpushare_policy::report::{
+    AppReport, AppState, BindingReport, BindingState, GpuReport, GpuState,
+};
+use gpushare_protocol::settings::{Amount, Human};
+use gpushare_protocol::{folder::Folder, text::Plain};
+
+pub fn status(json: bool) -> Result<(), Failure> {
+    let folder = paths::folder();
+    let (status, outcome) = match fetch(&folder) {
+        Ok(status) => (status, Ok(())),
+        Err(failure) if failure.status == crate::failure::NO_DAEMON => {
+            (gpus_alone()?, Err(failure))
+        }
+        Err(failure) => return Err(failure),
+    };
+    print(match json {
+        true => serde_json::to_string_pretty(&status).map_err(|error| error.to_string())? + "\n",
+        false => render(&status),
+    })?;
+    outcome
+}
+
+fn fetch(folder: &Folder) -> Result<Status, Failure> {
+    match client::ask(folder, &Op::Status)? {
+        Some((Reply::Status { mut status, apps }, mut connection)) => {
+            let apps = (0..apps)
+                .map(|_| connection.receive())
+                .collect::<Result<_, _>>();
+            status.apps = apps.map_err(|error| client::no_answer(folder, &error))?;
+            Ok(status)
+        }
+        Some(_) => Err(client::unexpected()),
+        None => Err(client::no_daemon(folder)),
+    }
+}
+
+/// What can be known without a daemon.
+fn gpus_alone() -> Result<Status, String> {
+    let survey = Driver::load()?.survey();
+    let gpus = survey.gpus.into_iter().map(|gpu| GpuReport {
+        used: gpu.used,
+        busy_percent: gpu.busy,
+        ..GpuReport::of(&gpu.card)
+    });
+    Ok(Status {
+        version: STATUS_VERSION,
+        node: users::host(),
+        daemon: None,
+        gpus: gpus.collect(),
+        apps: Vec::new(),
+        users: Vec::new(),
+        warnings: survey.problems,
+    })
+}
+
+/// An unknown figure is never shown as zero.
+fn size(bytes: Option<u64>) -> String {
+    bytes.map_or("?".into(), |bytes| Human(bytes).to_string())
+}
+
+fn gpu_row(gpu: &GpuReport, node: &str) -> Vec<String> {
+    let missing = gpu.state == GpuState::Missing;
+    let unified = if gpu.unified_memory { " unified" } else { "" };
+    vec![
+        gpu.index.map_or_else(
+            || gpu.uuid.to_string()[..12].into(),
+            |index| index.to_string(),
+        ),
+        gpu.model.clone(),
+        node.into(),
+        format!("{}{unified}", Human(gpu.usable)),
+        gpu.mode.map_or("?".into(), |mode| mode.to_string()),
+        if missing {
+            "missing".into()
+        } else {
+            size(gpu.used)
+        },
+        if missing {
+            String::new()
+        } else {
+            size(gpu.free)
+        },
+    ]
+}
+
+fn app_row(app: &AppReport, shared: bool, state: String, memory: String) -> Vec<String> {
+    let user = if shared {
+        format!("{}/", app.user)
+    } else {
+        String::new()
+    };
+    let processes = match (app.state, app.processes) {
+        (AppState::Stopped | AppState::Queued, _) => String::new(),
+        (_, 1) => "1 process".into(),
+        (_, count) => format!("{count} processes"),
+    };
+    vec![format!("{user}{}", app.name), state, processes, memory]
+}
+
+fn state(app: &AppReport) -> String {
+    match (app.state, &app.queue) {
+        (_, Some(place)) => format!("queued #{}", place.position),
+        (AppState::Running, _) => "running".into(),
+        (AppState::Stopped, _) => "stopped".into(),
+        (AppState::Starting | AppState::Queued, _) => "starting".into(),
+    }
+}
+
+fn binding_row(
+    app: &AppReport,
+    shared: bool,
+    binding: &BindingReport,
+    gpu: &GpuReport,
+) -> Vec<String> {
+    let used = Human(binding.used);
+    let (state, mut memory) = match (binding.state, binding.quota) {
+        (BindingState::Draining, _) => ("draining".into(), format!("{used} still held")),
+        (BindingState::Reserved, quota) => (
+            if app.state == AppState::Running {
+                "next start".into()
+            } else {
+                state(app)
+            },
+            quota.map_or("unlimited".into(), |quota| {
+                format!("{} reserved", Human(quota))
+            }),
+        ),
+        (BindingState::Bound, Some(quota)) => (state(app), format!("{used} of {}", Human(quota))),
+        (BindingState::Bound, None) if gpu.mode == Some(Mode::Exclusive) => {
+            (state(app), format!("{used} of the whole card"))
+        }
+        (BindingState::Bound, None) => (state(app), format!("{used}, unlimited")),
+    };
+    let remarks = [
+        (binding.over, ", over"),
+        (binding.by_hand, ", bound by hand"),
+        (!app.set_by_admin.is_empty(), ", set by an admin"),
+    ];
+    memory.extend(
+        remarks
+            .into_iter()
+            .filter_map(|(applies, remark)| applies.then_some(remark)),
+    );
+    app_row(app, shared, state, memory)
+}
+
+/// The rows under one GPU: its apps, and then what uses it outside gpushare.
+fn rows_on(gpu: &GpuReport, status: &Status, shared: bool) -> Vec<Vec<String>> {
+    let apps = status.apps.iter().filter_map(|app| {
+        let binding = app
+            .bindings
+            .iter()
+            .find(|binding| binding.gpu == gpu.uuid)?;
+        Some(binding_row(app, shared, binding, gpu))
+    });
+    let outside = |name: String, used| {
+        vec![
+            name,
+            "outside".into(),
+            String::new(),
+            format!("{}, not under gpushare", size(used)),
+        ]
+    };
+    let listed = (gpu.outside_processes.iter())
+        .map(|process| outside(format!("pid {}", process.pid), process.used));
+    let unlisted = gpu
+        .outside
+        .filter(|bytes| *bytes > 0 && gpu.outside_processes.is_empty());
+    apps.chain(listed)
+        .chain(unlisted.map(|bytes| outside("others".into(), Some(bytes))))
+        .collect()
+}
+
+fn unbound_row(app: &AppReport, shared: bool) -> Vec<String> {
+    let quota = app
+        .settings
+        .memory
+        .as_ref()
+        .filter(|memory| **memory != Amount::Unlimited.into());
+    let memory = match quota {
+        Some(memory) => format!("quota {memory}"),
+        None if app.state == AppState::Stopped => String::new(),
+        None => "unlimited".into(),
+    };
+    app_row(app, shared, state(app), memory)
+}
+
+fn render(status: &Status) -> String {
+    let shared = status
+        .daemon
+        .as_ref()
+        .is_some_and(|daemon| daemon.scope == Scope::System);
+    let heading = ["GPU", "MODEL", "NODE", "VRAM", "MODE", "USED", "FREE"]
+        .map(String::from)
+        .to_vec();
+    let gpus: Vec<_> = status
+        .gpus
+        .iter()
+        .map(|gpu| gpu_row(gpu, &status.node))
+        .collect();
+    let under: Vec<_> = status
+        .gpus
+        .iter()
+        .map(|gpu| rows_on(gpu, status, shared))
+        .collect();
+    let mut unbound: Vec<_> = (status.apps.iter())
+        .filter(|app| app.bindings.is_empty() || app.queue.is_some())
+        .collect();
+    unbound.sort_by_key(|app| {
+        (
+            app.state == AppState::Stopped,
+            app.queue.as_ref().map(|place| place.position),
+        )
+    });
+    let unbound: Vec<_> = unbound
+        .into_iter()
+        .map(|app| unbound_row(app, shared))
+        .collect();
+
+    let gpu_columns = Columns::fitting(0, gpus.iter().chain([&heading]));
+    let app_columns = Columns::fitting(5, under.iter().flatten().chain(&unbound));
+    let mut text = gpu_columns.line(&heading);
+    for (gpu, rows) in gpus.iter().zip(&under) {
+        text += &gpu_columns.line(gpu);
+        text.extend(rows.iter().map(|row| app_columns.line(row)));
+    }
+    if !unbound.is_empty() {
+        text += "\nOn no GPU:\n";
+        text.extend(unbound.iter().map(|row| app_columns.line(row)));
+    }
+    let limits = status.users.iter().map(|user| {
+        format!(
+            "{} has {} of a limit of {}.",
+            user.user,
+            Human(user.promised),
+            Human(user.limit)
+        )
+    });
+    let warnings = status
+        .warnings
+        .iter()
+        .map(|warning| format!("Warning: {warning}."));
+    let scope = status.daemon.iter().filter(|_| !shared).map(|daemon| {
+        format!(
+            "This private daemon coordinates the apps of one user only ({}).",
+            daemon.user
+        )
+    });
+    let remarks: String = limits
+        .chain(warnings)
+        .chain(scope)
+        .map(|line| format!("{}\n", Plain(&line)))
+        .collect();
+    if !remarks.is_empty() {
+        text = text + "\n" + &remarks;
+    }
+    text
+}

@@ -1,0 +1,84 @@
+//! What the command line and the daemon say to each other, beside the shim's messages.
+
+use gpushare_policy::Change;
+use gpushare_policy::report::{AppReport, GpuReport, UserReport};
+use gpushare_protocol::message::Start;
+use gpushare_protocol::{name::AppName, uuid::Uuid};
+use serde::{Deserialize, Serialize};
+
+/// The version of `status --json`. Adding a field does not change it.
+pub const STATUS_VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum Op {
+    /// These two are [`gpushare_protocol::message::AppRequest`].
+    Start(Start),
+    Enter {
+        app: AppName,
+        gpu: Uuid,
+    },
+    /// `run`'s start.
+    Launch {
+        start: Start,
+        inherits_devices: bool,
+    },
+    Status,
+    Change(Change),
+    Stop,
+}
+
+/// `Queued` and `Refused` are the same on the wire as the shim's.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "reply", rename_all = "snake_case")]
+pub enum Reply {
+    Launched {
+        view: Option<Vec<Uuid>>,
+        any: bool,
+        notes: Vec<String>,
+    },
+    Queued {
+        position: u32,
+        reason: String,
+    },
+    Done {
+        lines: Vec<String>,
+    },
+    /// Without its apps, which follow a line each: together they may be too long for a message.
+    Status {
+        status: Status,
+        apps: usize,
+    },
+    Refused {
+        message: String,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: u32,
+    pub node: String,
+    pub daemon: Option<DaemonReport>,
+    pub gpus: Vec<GpuReport>,
+    pub apps: Vec<AppReport>,
+    pub users: Vec<UserReport>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DaemonReport {
+    pub pid: u32,
+    pub release: String,
+    pub scope: Scope,
+    pub user: String,
+    pub folder: String,
+    pub state_file: String,
+    pub config_file: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    Private,
+    System,
+}

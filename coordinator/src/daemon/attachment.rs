@@ -1,0 +1,198 @@
+//! The daemon's hold on one app's segment. Everything read here is the app's word.
+
+use super::guard::{as_user, touching};
+use gpushare_policy::{AppId, Term};
+use gpushare_protocol::segment::{Access, Description, Quota, Segment};
+use gpushare_protocol::{folder::Folder, settings::MAX_SIZE, uuid::Uuid};
+use std::sync::atomic::Ordering::Relaxed;
+use std::{cell::Cell, io, path::Path};
+
+pub struct Attachment {
+    segment: Segment,
+    uid: u32,
+    truncated: Cell<bool>,
+    /// The terms as they were last written or read, each with its place in the segment's table.
+    known: Vec<(usize, Term)>,
+    placement: Vec<Uuid>,
+}
+
+/// How a process of an app may be known to NVML and to the daemon's user.
+#[derive(Clone, Copy)]
+pub struct Pids {
+    /// Its pid, if it is in the daemon's pid namespace.
+    pub local: Option<u32>,
+    pub nvml: Option<u32>,
+}
+
+/// What one process says that it has on one GPU.
+pub struct Share {
+    pub gpu: Uuid,
+    pub pids: Pids,
+    pub held: u64,
+    /// With what it is asking for just now.
+    pub claimed: u64,
+}
+
+impl Attachment {
+    pub fn open(folder: &Folder, id: &AppId) -> io::Result<Option<Self>> {
+        let (segment, truncated) =
+            touching(|| as_user(id.uid, || Segment::open(folder, id.uid, &id.name)));
+        Ok(segment?.map(|segment| Self {
+            segment,
+            uid: id.uid,
+            truncated: truncated.into(),
+            known: Vec::new(),
+            placement: Vec::new(),
+        }))
+    }
+
+    fn touch<T>(&self, touch: impl FnOnce(&Segment) -> T) -> T {
+        let (result, truncated) = touching(|| touch(&self.segment));
+        self.truncated.set(self.truncated.get() || truncated);
+        result
+    }
+
+    pub fn path(&self) -> &Path {
+        self.segment.path().unwrap_or(Path::new(""))
+    }
+
+    /// What tells this run from others under the name.
+    pub fn run(&self) -> String {
+        self.path()
+            .file_stem()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into()
+    }
+
+    pub fn description(&self) -> &Description {
+        self.segment.description()
+    }
+
+    pub fn is_truncated(&self) -> bool {
+        self.truncated.get()
+    }
+
+    /// Drops dead processes, and says whether the app has ended.
+    pub fn reap(&self) -> bool {
+        self.touch(|segment| {
+            segment.reap(None);
+            as_user(self.uid, || segment.retire_if_abandoned())
+        })
+    }
+
+    /// The segment's terms and placement, if somebody else has written to them.
+    pub fn news(&mut self) -> Option<(Vec<Term>, Vec<Uuid>)> {
+        let (found, placement) = self.touch(|segment| {
+            let entries = segment.layout().gpus.iter().enumerate();
+            let entries = entries.map_while(|(place, entry)| {
+                Some((
+                    place,
+                    Term {
+                        gpu: entry.uuid()?,
+                        quota: entry.quota(),
+                        access: entry.access(),
+                    },
+                ))
+            });
+            let same = entries.clone().eq(self.known.iter().copied());
+            (!same).then(|| (entries.collect::<Vec<_>>(), segment.layout().placement()))
+        })?;
+        (self.known, self.placement) = (found, placement.clone());
+        Some((
+            self.known.iter().map(|(_, term)| *term).collect(),
+            placement,
+        ))
+    }
+
+    /// Writes the terms that differ from what is there.
+    pub fn publish(&mut self, terms: &[Term], placement: &[Uuid]) {
+        let mut known = std::mem::take(&mut self.known);
+        self.touch(|segment| {
+            let layout = segment.layout();
+            for term in terms {
+                let old = known.iter().position(|(_, old)| old.gpu == term.gpu);
+                if old.is_some_and(|old| known[old].1 == *term) {
+                    continue;
+                }
+                let Some(place) = layout.entry(term.gpu) else {
+                    continue;
+                };
+                let (entry, before) = (&layout.gpus[place], old.map(|old| known.remove(old).1));
+                // A process that gave up waiting may have set these since they were last read.
+                // Leave its word for `news`; and write the quota first, for it to hold on entry.
+                if term.quota != Quota::Unset
+                    || before.is_some_and(|before| before.quota != Quota::Unset)
+                {
+                    entry.set_quota(term.quota);
+                }
+                if term.access != Access::Unbound
+                    || before.is_some_and(|before| before.access != Access::Unbound)
+                {
+                    entry.set_access(term.access);
+                }
+                known.insert(
+                    known.partition_point(|(other, _)| *other < place),
+                    (place, *term),
+                );
+            }
+            if placement != self.placement {
+                layout.set_placement(placement);
+            }
+        });
+        self.known = known;
+        if placement != self.placement {
+            self.placement = placement.to_vec();
+        }
+    }
+
+    fn pids(slot: &gpushare_protocol::segment::Slot, namespace: u64) -> Pids {
+        let is_local = slot.pid_namespace.load(Relaxed) == namespace;
+        Pids {
+            local: Some(slot.pid.load(Relaxed)).filter(|_| is_local),
+            nvml: Some(slot.nvml_pid.load(Relaxed)).filter(|pid| *pid != 0),
+        }
+    }
+
+    /// The live processes. `namespace` is the daemon's pid namespace.
+    pub fn processes(&self, namespace: u64) -> Vec<Pids> {
+        self.touch(|segment| {
+            segment
+                .slots()
+                .live()
+                .map(|slot| Self::pids(slot, namespace))
+                .collect()
+        })
+    }
+
+    /// Adds each live process's figures to `shares`, for the GPUs on which it has or may have any.
+    pub fn shares(&self, namespace: u64, shares: &mut Vec<Share>) {
+        self.touch(|segment| {
+            for slot in segment.slots().live() {
+                for (place, term) in &self.known {
+                    let figures = &slot.gpus[*place];
+                    let held = figures.held().min(MAX_SIZE);
+                    let claimed = figures.claimed().clamp(held, MAX_SIZE);
+                    if claimed > 0 || term.access == Access::Bound {
+                        shares.push(Share {
+                            gpu: term.gpu,
+                            pids: Self::pids(slot, namespace),
+                            held,
+                            claimed,
+                        });
+                    }
+                }
+            }
+        });
+    }
+
+    /// What the app says that it holds on `gpu`.
+    pub fn held(&self, gpu: Uuid) -> u64 {
+        self.touch(|segment| {
+            segment
+                .layout()
+                .find(gpu)
+                .map_or(0, |place| segment.slots().held(place))
+        })
+    }
+}

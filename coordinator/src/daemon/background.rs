@@ -1,0 +1,87 @@
+//! Starting a daemon that outlives its starter and keeps nothing of it.
+//!
+//! The daemon's stderr is a pipe until it is ready. So the end of the pipe is the signal, and
+//! anything in it is the reason for a failure.
+
+use super::home::{self, Home};
+use gpushare_protocol::folder::Folder;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::{net::UnixStream, process::CommandExt};
+use std::process::{Command, Stdio};
+use std::{fs, path::Path, time::Duration};
+
+/// NVML can take many seconds to start on a large node.
+pub(super) const START_TIME: Duration = Duration::from_secs(30);
+
+/// Returns once a daemon listens in `folder`, this one or another that was quicker.
+pub fn start_in_background(
+    folder: &Folder,
+    system: bool,
+    config: Option<&Path>,
+) -> Result<(), String> {
+    let mut said = Vec::new();
+    spawn(folder, system || home::was_system(folder), config)
+        .and_then(|mut pipe| pipe.read_to_end(&mut said))
+        .map_err(|error| format!("cannot start a daemon: {error}; `gpushare daemon` shows more"))?;
+    let said = String::from_utf8_lossy(&said);
+    match said
+        .lines()
+        .find_map(|line| line.strip_prefix("gpushare: "))
+    {
+        Some(failure) => Err(failure.into()),
+        None => Ok(()),
+    }
+}
+
+fn spawn(folder: &Folder, system: bool, config: Option<&Path>) -> io::Result<UnixStream> {
+    let (pipe, stderr) = UnixStream::pair()?;
+    set_socket_timeout(&pipe, Timeout::Recv, Some(START_TIME * 2))?;
+    let mut command = Command::new(std::env::current_exe()?);
+    command
+        .args(["daemon", "--detached"])
+        .args(system.then_some("--system"));
+    command.args(config.iter().flat_map(|path| ["--config".as_ref(), *path]));
+    command
+        .env("GPUSHARE_DIR", folder.path())
+        .env_remove("LD_PRELOAD")
+        .env_remove("GPUSHARE_LOG");
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(OwnedFd::from(stderr));
+    let names = fs::read_dir("/proc/self/fd")?.map_while(Result::ok);
+    let open: Vec<i32> = names
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect();
+    // SAFETY: the closure makes only async-signal-safe calls, and allocates nothing.
+    unsafe {
+        command.pre_exec(move || {
+            for fd in open.iter().filter(|fd| **fd > 2) {
+                libc::fcntl(*fd, libc::F_SETFD, libc::FD_CLOEXEC);
+            }
+            let mut none = std::mem::zeroed();
+            libc::sigemptyset(&raw mut none);
+            libc::sigprocmask(libc::SIG_SETMASK, &raw const none, std::ptr::null_mut());
+            libc::setsid();
+            // A second fork, or the program that `run` becomes would have the daemon as a child.
+            match libc::fork() {
+                0 => Ok(()),
+                -1 => Err(io::Error::last_os_error()),
+                _ => libc::_exit(0),
+            }
+        });
+    }
+    // With SIGCHLD ignored there is nothing to wait for.
+    let _ = command.spawn()?.wait();
+    Ok(pipe)
+}
+
+/// Lets the starter go on, and sends the log to a file.
+pub(super) fn report_ready(home: &Home) {
+    let _ = std::env::set_current_dir("/");
+    if let Ok(log) = home.new_log().or_else(|_| fs::File::create("/dev/null")) {
+        let _ = rustix::stdio::dup2_stderr(log);
+    }
+}

@@ -1,0 +1,302 @@
+//! One connection: a request, and its replies.
+
+use super::{crowd::Ticket, peer, server::Shared};
+use crate::control::{Op, Reply};
+use gpushare_policy::{Admission, AppId, Ask, Caller, Origin, Outcome};
+use gpushare_protocol::message::{AppReply, Envelope, MAX_MESSAGE, Start, VERSION};
+use gpushare_protocol::{MAX_GPUS, name::AppName, settings::Wait};
+use serde::{Deserialize, Serialize};
+use std::{io, rc::Rc, time::Duration};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::time::{Instant, sleep_until, timeout};
+
+/// How long a client may take to send its request, and to take a reply.
+const PATIENCE: Duration = Duration::from_secs(10);
+const HEARTBEAT: Duration = Duration::from_secs(1);
+
+pub struct Conversation {
+    pub shared: Rc<Shared>,
+    pub stream: UnixStream,
+    pub caller: Caller,
+    pub ticket: Ticket,
+}
+
+/// Why a request ends without its answer.
+enum End {
+    Refused(String),
+    Gone,
+}
+
+impl From<String> for End {
+    fn from(message: String) -> Self {
+        Self::Refused(message)
+    }
+}
+
+impl From<io::Error> for End {
+    fn from(_: io::Error) -> Self {
+        Self::Gone
+    }
+}
+
+fn push_line(bytes: &mut Vec<u8>, reply: &impl Serialize) -> io::Result<()> {
+    serde_json::to_writer(&mut *bytes, reply)?;
+    bytes.push(b'\n');
+    Ok(())
+}
+
+fn parse(line: &[u8]) -> Result<Op, String> {
+    #[derive(Deserialize)]
+    struct Head {
+        version: u32,
+    }
+    let unreadable = |error: serde_json::Error| {
+        let error: String = error.to_string().chars().take(200).collect();
+        format!(
+            "the daemon cannot read the request ({error}); if gpushare was upgraded, restart the daemon"
+        )
+    };
+    let Head { version } = serde_json::from_slice(line).map_err(unreadable)?;
+    if version != VERSION {
+        return Err(format!(
+            "the daemon speaks version {VERSION} of the protocol, not {version}; use the library \
+             and the daemon of one release"
+        ));
+    }
+    Ok(serde_json::from_slice::<Envelope<Op>>(line)
+        .map_err(unreadable)?
+        .body)
+}
+
+impl Conversation {
+    pub async fn hold(mut self) {
+        match self.answer().await {
+            Err(End::Refused(message)) => drop(self.send(&Reply::Refused { message }).await),
+            Ok(()) if self.shared.stopping.get() => {
+                self.shared.mourners.borrow_mut().push(self.stream)
+            }
+            Ok(()) | Err(End::Gone) => {}
+        }
+    }
+
+    async fn receive(&mut self) -> Result<Op, End> {
+        let mut line = Vec::new();
+        loop {
+            let searched = line.len();
+            line.reserve(2048);
+            if self.stream.read_buf(&mut line).await? == 0 {
+                return Err(End::Gone);
+            }
+            let end = line[searched..]
+                .iter()
+                .position(|byte| *byte == b'\n')
+                .map(|end| searched + end);
+            if end.unwrap_or(line.len()) >= MAX_MESSAGE {
+                return Err(End::Refused(
+                    "the request is longer than the limit of 1 MiB".into(),
+                ));
+            }
+            if let Some(end) = end {
+                return Ok(parse(&line[..end])?);
+            }
+            self.ticket.update(line.capacity(), false);
+        }
+    }
+
+    async fn send(&mut self, reply: &impl Serialize) -> Result<(), End> {
+        let mut bytes = Vec::new();
+        push_line(&mut bytes, reply)?;
+        self.send_bytes(&bytes).await
+    }
+
+    async fn send_bytes(&mut self, bytes: &[u8]) -> Result<(), End> {
+        let sent = timeout(PATIENCE, self.stream.write_all(bytes)).await;
+        Ok(sent.map_err(|_| End::Gone)??)
+    }
+
+    async fn answer(&mut self) -> Result<(), End> {
+        let op = timeout(PATIENCE, self.receive())
+            .await
+            .map_err(|_| End::Gone)??;
+        // A caller that has given up has acted on that, or has been told that nothing was done.
+        if peer::has_left(&self.stream) {
+            return Err(End::Gone);
+        }
+        let (shared, caller) = (self.shared.clone(), self.caller);
+        if !caller.admin {
+            self.check_served(caller.uid)?;
+        }
+        match op {
+            Op::Start(start) => {
+                let Admission { view, notes, .. } = self.start(start, Origin::Shim).await?;
+                self.send(&AppReply::Started { view, notes }).await
+            }
+            Op::Launch {
+                start,
+                inherits_devices,
+            } => {
+                let Admission { view, any, notes } =
+                    self.start(start, Origin::Run { inherits_devices }).await?;
+                self.send(&Reply::Launched { view, any, notes }).await
+            }
+            Op::Enter { app, gpu } => {
+                let id = self.own_app(app)?;
+                shared.with(|coordinator| coordinator.enter(&id, gpu))?;
+                self.send(&AppReply::Entered).await
+            }
+            Op::Change(change) => {
+                change
+                    .user()
+                    .map(|uid| self.check_served(uid))
+                    .transpose()?;
+                let lines = shared.with(|coordinator| coordinator.change(caller, &change))?;
+                self.send(&Reply::Done { lines }).await
+            }
+            Op::Status => {
+                let mut status = shared.with(|coordinator| coordinator.status());
+                let (apps, mut bytes) = (std::mem::take(&mut status.apps), Vec::new());
+                push_line(
+                    &mut bytes,
+                    &Reply::Status {
+                        status,
+                        apps: apps.len(),
+                    },
+                )?;
+                apps.into_iter()
+                    .try_for_each(|app| push_line(&mut bytes, &app))?;
+                self.ticket.update(bytes.len(), false);
+                self.send_bytes(&bytes).await
+            }
+            Op::Stop if caller.admin => {
+                self.send(&Reply::Done { lines: Vec::new() }).await?;
+                shared.stopping.set(true);
+                shared.stop.notify_one();
+                Ok(())
+            }
+            Op::Stop => Err(End::Refused(
+                "only root, the daemon's owner or its admin group may stop it".into(),
+            )),
+        }
+    }
+
+    fn check_served(&self, uid: u32) -> Result<(), String> {
+        let home = &self.shared.home;
+        if home.system || uid == home.owner {
+            return Ok(());
+        }
+        Err(format!(
+            "the private daemon in {} coordinates the apps of one user only ({}); use a \
+             GPUSHARE_DIR of your own, or have root run `gpushare daemon --system`",
+            home.folder.path().display(),
+            crate::users::name(home.owner)
+        ))
+    }
+
+    fn own_app(&self, name: AppName) -> Result<AppId, String> {
+        let uid = self.caller.uid;
+        self.check_served(uid).map(|()| AppId { uid, name })
+    }
+
+    async fn start(&mut self, start: Start, origin: Origin) -> Result<Admission, End> {
+        let Start {
+            app,
+            request,
+            reachable,
+            devices,
+        } = start;
+        let id = self.own_app(app)?;
+        if reachable.len().max(devices.as_ref().map_or(0, Vec::len)) > MAX_GPUS {
+            return Err(
+                format!("the app has more than {MAX_GPUS} GPUs, which is the limit").into(),
+            );
+        }
+        let (ask, began) = (
+            Ask {
+                origin,
+                request,
+                reachable,
+                devices,
+            },
+            Instant::now(),
+        );
+        loop {
+            match self
+                .shared
+                .with(|coordinator| coordinator.start_app(&id, &ask))?
+            {
+                Outcome::Started(admission) => return Ok(admission),
+                Outcome::Queued(wait) => self.wait(&id, wait, began).await?,
+            }
+        }
+    }
+
+    /// Returns when the app has left the queue.
+    async fn wait(&mut self, id: &AppId, wait: Wait, began: Instant) -> Result<(), End> {
+        let shared = self.shared.clone();
+        let _place = Place::take(&shared, id);
+        self.ticket.update(0, true);
+        let mut moves = shared.queue.subscribe();
+        let deadline = match wait {
+            Wait::AtMost(time) => Some(began + time),
+            Wait::Forever => None,
+        };
+        loop {
+            let place = shared.with(|coordinator| {
+                coordinator
+                    .node
+                    .queue_place(id)
+                    .map(|(at, why)| (at, why.to_owned()))
+            });
+            let Some((position, reason)) = place else {
+                return Ok(());
+            };
+            if shared.stopping.get() {
+                return Err(End::Refused(
+                    "the daemon was stopped while the app waited for room; start it again".into(),
+                ));
+            }
+            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                return Err(format!("no room after waiting {wait}: {reason}").into());
+            }
+            self.send(&Reply::Queued { position, reason }).await?;
+            let beat = Instant::now() + HEARTBEAT;
+            tokio::select! {
+                _ = moves.changed() => {}
+                () = sleep_until(deadline.map_or(beat, |deadline| deadline.min(beat))) => {}
+                // The client has nothing more to say, so this is its end or its fault.
+                _ = self.stream.read_u8() => return Err(End::Gone),
+            }
+        }
+    }
+}
+
+/// A connection's part in its app's place in the queue. The last to go gives the place up.
+struct Place<'a> {
+    shared: &'a Shared,
+    id: &'a AppId,
+}
+
+impl<'a> Place<'a> {
+    fn take(shared: &'a Shared, id: &'a AppId) -> Self {
+        *shared.waiting.borrow_mut().entry(id.clone()).or_default() += 1;
+        shared.stir.notify_one();
+        Self { shared, id }
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let mut waiting = self.shared.waiting.borrow_mut();
+        let count = waiting
+            .entry(self.id.clone())
+            .and_modify(|count| *count -= 1)
+            .or_default();
+        if *count == 0 {
+            waiting.remove(self.id);
+            self.shared
+                .with(|coordinator| coordinator.leave_queue(self.id));
+            self.shared.stir.notify_one();
+        }
+    }
+}

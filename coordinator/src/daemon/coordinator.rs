@@ -1,0 +1,280 @@
+//! The daemon's operations. Each looks at the node afresh, asks the policy, and has the outcome
+//! stored and published before it returns.
+
+use super::{home::Home, roster::Roster, sampler::Sampler, store::Store, usage::Usage};
+use crate::control::{DaemonReport, STATUS_VERSION, Scope, Status};
+use crate::{config::Config, users};
+use gpushare_policy::{AppId, Ask, Caller, Change, Node, Outcome};
+use gpushare_protocol::{folder::Folder, text::Plain, uuid::Uuid};
+use std::os::{fd::OwnedFd, unix::fs::MetadataExt};
+use tracing::{error, info};
+
+/// The most outside processes that are reported for one GPU.
+const MAX_OUTSIDERS: usize = 256;
+
+pub struct Coordinator {
+    pub node: Node,
+    pub config: Config,
+    roster: Roster,
+    sampler: Sampler,
+    usage: Usage,
+    store: Store,
+    folder: Folder,
+    scope: Scope,
+    pid_namespace: u64,
+    /// Whether the list of stopped apps may differ from the stored one.
+    unsaved: bool,
+    save_problem: Option<String>,
+    /// Whether a request has left the queue since the caller last cleared this.
+    pub queue_moved: bool,
+}
+
+impl Coordinator {
+    pub fn start(home: &Home, config: Config) -> Result<Self, String> {
+        let sampler = Sampler::start()?;
+        let mut store = Store::open(home)?;
+        let mut node = Node::new(config.declared.clone(), home.system);
+        node.restore(store.load()?);
+        let mut this = Self {
+            node,
+            config,
+            roster: Roster::new(home),
+            sampler,
+            usage: Usage::default(),
+            store,
+            folder: home.folder.clone(),
+            scope: if home.system {
+                Scope::System
+            } else {
+                Scope::Private
+            },
+            pid_namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |found| found.ino()),
+            unsaved: false,
+            save_problem: None,
+            queue_moved: false,
+        };
+        this.see_gpus();
+        this.roster.sweep();
+        this.look();
+        this.node.end_absent();
+        this.settle();
+        Ok(this)
+    }
+
+    fn see_gpus(&mut self) {
+        let seen = self.sampler.latest.gpus.iter().map(|gpu| {
+            let reading = self.usage.on(gpu.card.uuid).map(|usage| usage.reading);
+            (gpu.card.clone(), reading.unwrap_or_default())
+        });
+        self.node.see_gpus(&seen.collect::<Vec<_>>());
+    }
+
+    /// Brings the node up to date with apps, segments and cards, and serves the queue.
+    fn look(&mut self) {
+        self.roster.refresh(&mut self.node);
+        self.roster.adopt(&mut self.node);
+        self.node.name_users(users::name);
+        // The figures are read one after another, so memory that an app has just taken or freed
+        // can seem to be an outsider's. That does not last; a real outsider does.
+        let before = std::mem::take(&mut self.usage);
+        for _ in 0..3 {
+            self.sampler.sample();
+            self.usage = Usage::of(&self.sampler.latest, &self.roster.apps, self.pid_namespace);
+            if !self.usage.has_more_outside(&before) {
+                break;
+            }
+        }
+        self.see_gpus();
+        let mut apps = self.roster.apps.keys().zip(&self.usage.apps);
+        self.node.see_holdings(|id| {
+            apps.find(|(other, _)| *other == id)
+                .map_or(&[], |(_, holdings)| holdings)
+        });
+        self.queue_moved |= self.node.advance();
+    }
+
+    fn settle(&mut self) {
+        self.unsaved |= std::mem::take(&mut self.roster.changed);
+        self.roster.publish(&self.node);
+    }
+
+    fn find(&mut self, id: &AppId) -> Result<(), String> {
+        self.roster.find(&mut self.node, id).map_err(|error| {
+            let (name, folder) = (Plain(id.name.as_str()), self.folder.path().display());
+            format!("the daemon in {folder} cannot take on {name}: {error}")
+        })
+    }
+
+    pub fn start_app(&mut self, id: &AppId, ask: &Ask) -> Result<Outcome, String> {
+        self.find(id)?;
+        self.look();
+        let outcome = self.node.start(id, ask);
+        self.unsaved = true;
+        self.settle();
+        outcome.map_err(|refusal| refusal.0)
+    }
+
+    pub fn enter(&mut self, id: &AppId, gpu: Uuid) -> Result<(), String> {
+        self.find(id)?;
+        self.look();
+        let outcome = self.node.enter(id, gpu);
+        self.settle();
+        outcome.map_err(|refusal| refusal.0)
+    }
+
+    pub fn leave_queue(&mut self, id: &AppId) {
+        self.node.leave_queue(id);
+        self.roster.changed = true;
+    }
+
+    /// A change takes effect only once it is on the disk.
+    pub fn change(&mut self, caller: Caller, change: &Change) -> Result<Vec<String>, String> {
+        self.look();
+        if let Some(uid) = change.user() {
+            self.node.name_user(uid, users::name);
+        }
+        let before = self.node.clone();
+        let outcome = self
+            .node
+            .change(caller, change)
+            .map_err(|refusal| refusal.0);
+        let outcome = outcome.and_then(|lines| match self.store.save(&self.node.stored()) {
+            Ok(()) => Ok(lines),
+            Err(problem) => {
+                self.node = before;
+                Err(format!("nothing was changed: {problem}"))
+            }
+        });
+        if let Ok(lines) = &outcome {
+            info!("user {}: {}", caller.uid, Plain(&lines.join("; ")));
+            self.queue_moved |= self.node.advance();
+        }
+        self.settle();
+        outcome
+    }
+
+    pub fn status(&mut self) -> Status {
+        self.look();
+        self.settle();
+        let mut gpus = self.node.report_gpus();
+        for gpu in &mut gpus {
+            let sample = self
+                .sampler
+                .latest
+                .gpus
+                .iter()
+                .find(|sample| sample.card.uuid == gpu.uuid);
+            gpu.used = sample.and_then(|sample| sample.used);
+            if let Some(usage) = self.usage.on(gpu.uuid) {
+                gpu.outside = Some(usage.outside);
+                gpu.outside_processes = usage
+                    .outsiders
+                    .iter()
+                    .take(MAX_OUTSIDERS)
+                    .copied()
+                    .collect();
+            }
+        }
+        let apps = self.node.report_apps().map(|(id, mut report)| {
+            let processes = self
+                .roster
+                .apps
+                .get(id)
+                .map(|app| app.processes(self.pid_namespace));
+            let processes = processes.unwrap_or_default();
+            report.processes = processes.len();
+            report.pids = processes
+                .iter()
+                .filter_map(|pids| pids.local.or(pids.nvml))
+                .collect();
+            report
+        });
+        Status {
+            version: STATUS_VERSION,
+            node: users::host(),
+            daemon: Some(DaemonReport {
+                pid: std::process::id(),
+                release: env!("CARGO_PKG_VERSION").into(),
+                scope: self.scope,
+                user: users::name(gpushare_protocol::folder::own_uid()),
+                folder: self.folder.path().display().to_string(),
+                state_file: self.store.path.display().to_string(),
+                config_file: self
+                    .config
+                    .path
+                    .as_ref()
+                    .map(|path| path.display().to_string()),
+            }),
+            gpus,
+            apps: apps.collect(),
+            users: self.node.report_users(),
+            warnings: self.warnings(),
+        }
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let survey = &self.sampler.latest;
+        let listing: Vec<_> = survey
+            .gpus
+            .iter()
+            .map(|gpu| (gpu.card.index, gpu.card.uuid))
+            .collect();
+        let stuck = "the driver does not answer, so these figures are old; check with `nvidia-smi`";
+        let truncated = self
+            .roster
+            .apps
+            .iter()
+            .filter(|(_, app)| app.is_truncated());
+        let truncated = truncated.map(|(id, _)| {
+            format!(
+                "the segment of {} was truncated, so its figures are unknown; restart it",
+                self.node.label(id)
+            )
+        });
+        (self.sampler.is_stuck.then(|| stuck.into()).into_iter())
+            .chain(survey.problems.iter().cloned())
+            .chain(self.config.unmatched(&listing))
+            .chain(self.store.warning.iter().chain(&self.save_problem).cloned())
+            .chain(self.node.report_conflicts())
+            .chain(truncated.take(16))
+            .collect()
+    }
+
+    /// Becomes readable when an app may have come or gone.
+    pub fn descriptor(&self) -> Option<OwnedFd> {
+        self.roster.descriptor()
+    }
+
+    /// Whether it is worth looking again soon.
+    pub fn is_unsettled(&self) -> bool {
+        self.roster.is_unsettled() || self.node.has_queue()
+    }
+
+    /// Follows up on apps that have come and gone, and on room for those that wait.
+    pub fn catch_up(&mut self) {
+        self.roster.refresh(&mut self.node);
+        if self.roster.changed || self.node.has_queue() {
+            self.look();
+            self.settle();
+        }
+    }
+
+    /// The slow round, which relies on no event.
+    pub fn tick(&mut self) {
+        self.roster.scan(&mut self.node);
+        self.look();
+        self.settle();
+        self.save();
+    }
+
+    /// Stores what no command waits for: which apps are listed, and what they last asked for.
+    pub fn save(&mut self) {
+        if self.unsaved {
+            let problem = self.store.save(&self.node.stored()).err();
+            if let Some(problem) = problem.as_ref().filter(|_| self.save_problem.is_none()) {
+                error!("{problem}");
+            }
+            (self.unsaved, self.save_problem) = (problem.is_some(), problem);
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! The daemon's hold on its folder.
+//!
+//! A system daemon's folder is sticky and writable by all, and stays so while the daemon is away.
+//! Any name in it may therefore have been taken by another user, and is then cleared.
+
+use super::background::START_TIME;
+use crate::failure::cannot;
+use gpushare_protocol::client::Connection;
+use gpushare_protocol::folder::{Folder, SYSTEM, own_uid};
+use rustix::fs::{FlockOperation, flock};
+use rustix::thread::{CapabilitySet, capabilities};
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+const LOCK: &str = "daemon.lock";
+const LOG: &str = "daemon.log";
+/// What a system daemon leaves in its lock file.
+const MARK: &str = "system\n";
+const FIX: &str = "set GPUSHARE_DIR to a folder that you can write to";
+/// Each retry means that another user took a name again in between.
+const TRIES: usize = 100;
+
+pub struct Home {
+    pub folder: Folder,
+    pub system: bool,
+    pub owner: u32,
+    lock: File,
+}
+
+fn owner_of(path: &Path) -> Option<u32> {
+    fs::symlink_metadata(path).ok().map(|found| found.uid())
+}
+
+/// Whether it is for this user to start the daemon of `folder`.
+pub fn may_start(folder: &Folder) -> bool {
+    let lock = owner_of(&folder.path().join(LOCK));
+    match folder.path().metadata() {
+        Ok(found) if found.uid() != own_uid() => {
+            folder.path() != Path::new(SYSTEM) && lock.is_none_or(|uid| uid == own_uid())
+        }
+        _ => true,
+    }
+}
+
+/// Whether the last daemon of `folder` was a system daemon of this user.
+pub fn was_system(folder: &Folder) -> bool {
+    let path = folder.path().join(LOCK);
+    fs::symlink_metadata(&path).is_ok_and(|found| is_own_file(&found))
+        && fs::read(path).is_ok_and(|text| text == MARK.as_bytes())
+}
+
+fn is_own_file(found: &Metadata) -> bool {
+    found.is_file() && found.uid() == own_uid() && found.nlink() == 1
+}
+
+/// Frees a name. A folder with something in it is set aside: it is not the daemon's to delete.
+fn clear(path: &Path) -> io::Result<()> {
+    let aside = path.with_file_name(format!("set-aside-{:016x}", gpushare_protocol::random()));
+    match fs::remove_file(path)
+        .or_else(|_| fs::remove_dir(path))
+        .or_else(|_| fs::rename(path, aside))
+    {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Calls `make` until it does not find `path` taken.
+fn in_place<T>(path: &Path, make: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    for _ in 0..TRIES {
+        match make() {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::AlreadyExists | ErrorKind::AddrInUse
+                ) =>
+            {
+                clear(path)?
+            }
+            made => return made,
+        }
+    }
+    make()
+}
+
+/// Opens a file of this user, made if need be, that nobody else can open and so lock.
+fn own_file(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options
+        .read(true)
+        .write(true)
+        .mode(0o600)
+        .custom_flags(libc::O_NOFOLLOW);
+    in_place(path, || match options.clone().create_new(true).open(path) {
+        Err(_) if fs::symlink_metadata(path).is_ok_and(|found| is_own_file(&found)) => {
+            options.open(path)
+        }
+        created => created,
+    })
+}
+
+/// Takes a file's lock; `false` if another process has it.
+pub fn try_lock(file: &File) -> io::Result<bool> {
+    match flock(file, FlockOperation::NonBlockingLockExclusive) {
+        Err(rustix::io::Errno::WOULDBLOCK) => Ok(false),
+        result => Ok(result.map(|()| true)?),
+    }
+}
+
+impl Home {
+    /// Becomes the folder's one daemon. With `defers`, another that answers gives `None`.
+    pub fn claim(folder: Folder, system: bool, defers: bool) -> Result<Option<Self>, String> {
+        let path = folder.path();
+        let is_capable = capabilities(None)
+            .is_ok_and(|sets| sets.effective.contains(CapabilitySet::DAC_OVERRIDE));
+        if system && !is_capable {
+            return Err(format!(
+                "the system daemon of {} needs root or CAP_DAC_OVERRIDE to open users' segments; \
+                 start it as root, or set GPUSHARE_DIR for a private one",
+                path.display()
+            ));
+        }
+        folder.create().map_err(cannot("use", path, FIX))?;
+        let is_owner = path.metadata().is_ok_and(|found| found.uid() == own_uid());
+        if !may_start(&folder) || (system && !is_owner) {
+            return Err(format!("{} belongs to another user; {FIX}", path.display()));
+        }
+        let lock = own_file(&path.join(LOCK)).map_err(cannot("use", path, FIX))?;
+        let began = Instant::now();
+        // The holder may be a daemon that is starting, or one that is on its way out.
+        while !try_lock(&lock).map_err(cannot("lock", path, FIX))? {
+            let answers = matches!(
+                Connection::open(&folder, Duration::from_secs(1)),
+                Ok(Some(_))
+            );
+            if answers && defers {
+                return Ok(None);
+            }
+            if answers || began.elapsed() > START_TIME {
+                return Err(format!(
+                    "a daemon is already running in {}; `gpushare daemon stop` ends it",
+                    path.display()
+                ));
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let mark = if system { MARK } else { "" };
+        (lock
+            .write_all_at(mark.as_bytes(), 0)
+            .and_then(|()| lock.set_len(mark.len() as u64)))
+        .map_err(cannot("use", path, FIX))?;
+        Ok(Some(Self {
+            folder,
+            system,
+            owner: own_uid(),
+            lock,
+        }))
+    }
+
+    /// Makes the socket, and lets the users in.
+    pub fn open_doors(&self) -> Result<UnixListener, String> {
+        let (path, socket) = (self.folder.path(), self.folder.socket());
+        let open = || {
+            if self.system {
+                fs::set_permissions(path, Permissions::from_mode(0o1777))?;
+            }
+            // The umask gives the socket its mode from the first moment.
+            let mask = rustix::fs::Mode::from_raw_mode(if self.system { 0o111 } else { 0o177 });
+            let before = rustix::process::umask(mask);
+            let listener = in_place(&socket, || {
+                self.folder.with_socket(|path| UnixListener::bind(path))
+            });
+            rustix::process::umask(before);
+            listener
+        };
+        open().map_err(cannot("listen on", &socket, FIX))
+    }
+
+    pub fn new_log(&self) -> io::Result<File> {
+        let log = own_file(&self.folder.path().join(LOG))?;
+        log.set_len(0).map(|()| log)
+    }
+
+    /// Whether clients can still find this daemon, and no second one can start.
+    pub fn is_intact(&self) -> bool {
+        let there = fs::symlink_metadata(self.folder.path().join(LOCK)).map(|found| found.ino());
+        there.ok() == self.lock.metadata().ok().map(|own| own.ino())
+            && self.folder.socket().exists()
+    }
+
+    pub fn close_doors(&self) {
+        if self.is_intact() {
+            let _ = fs::remove_file(self.folder.socket());
+        }
+    }
+}
+
+/// Whether `uid`'s folder is there and is that user's. One that another made is cleared, or its
+/// maker could keep that user's apps from starting.
+pub fn vet_user_folder(folder: &Folder, uid: u32) -> bool {
+    let path: PathBuf = folder.user(uid);
+    let Ok(found) = fs::symlink_metadata(&path) else {
+        return false;
+    };
+    let is_theirs = found.is_dir() && found.uid() == uid;
+    if !is_theirs && clear(&path).is_ok() {
+        tracing::debug!(
+            "cleared {}, which user {} had made",
+            path.display(),
+            found.uid()
+        );
+    }
+    is_theirs
+}

@@ -1,0 +1,110 @@
+//! The daemon: it feeds the policy with events, and carries out its decisions.
+//!
+//! One thread serves all connections, and each operation runs to its end without a pause, so
+//! placing and reserving are one step. NVML has a thread of its own, since it can hang.
+
+mod attachment;
+mod background;
+mod conversation;
+mod coordinator;
+mod crowd;
+mod guard;
+mod home;
+mod peer;
+mod roster;
+mod sampler;
+mod server;
+mod store;
+mod usage;
+mod watch;
+
+pub use background::start_in_background;
+pub use home::may_start;
+
+use crate::{cli, config::Config, paths};
+use gpushare_protocol::folder::{Folder, SYSTEM};
+use gpushare_protocol::settings::{LogLevel, Variables};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::path::Path;
+use tracing::{Level, info};
+
+pub fn main(options: &cli::Daemon) -> Result<(), String> {
+    let variables = Variables::current();
+    let folder = match options.system && !variables.0.contains_key("GPUSHARE_DIR") {
+        true => Folder::at(SYSTEM),
+        false => Folder::find(&variables),
+    };
+    if options.background {
+        return start_in_background(&folder, options.system, options.config.as_deref());
+    }
+    let system = options.system || folder.path() == Path::new(SYSTEM);
+    start_log(
+        variables
+            .get("GPUSHARE_LOG")
+            .map_err(|bad| bad.to_string())?,
+    );
+    let files = raise_file_limit();
+    guard::catch_truncation();
+
+    let Some(home) = home::Home::claim(folder, system, options.detached)? else {
+        return Ok(());
+    };
+    let usual = || paths::usual_config(system).filter(|path| path.exists());
+    let config = options
+        .config
+        .clone()
+        .or_else(paths::given_config)
+        .or_else(usual);
+    let config = config.map(|path| Config::read(&std::path::absolute(&path).unwrap_or(path)));
+    let config = config.transpose()?.unwrap_or_default();
+    let coordinator = coordinator::Coordinator::start(&home, config)?;
+    let listener = home.open_doors()?;
+    if options.detached {
+        background::report_ready(&home);
+    }
+    let whose = match system {
+        true => "every user's apps".into(),
+        false => format!(
+            "the apps of one user only ({})",
+            crate::users::name(home.owner)
+        ),
+    };
+    info!(
+        "serving in {}; this daemon coordinates {whose}",
+        home.folder.path().display()
+    );
+    coordinator
+        .warnings()
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
+    server::serve(listener, coordinator, home, files)
+        .map_err(|error| format!("cannot serve: {error}"))
+}
+
+fn start_log(level: Option<LogLevel>) {
+    let level = match level {
+        Some(LogLevel::Error) => Level::ERROR,
+        Some(LogLevel::Warn) => Level::WARN,
+        Some(LogLevel::Info) | None => Level::INFO,
+        Some(LogLevel::Debug) => Level::DEBUG,
+    };
+    let log = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_target(false);
+    log.with_writer(std::io::stderr)
+        .log_internal_errors(false)
+        .init();
+}
+
+/// Each app takes a descriptor, and so does each connection. Gives the limit.
+fn raise_file_limit() -> u64 {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}

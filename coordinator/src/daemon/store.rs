@@ -1,0 +1,160 @@
+//! The state file. It is replaced whole, by rename, and only if it is one that could be read.
+
+use super::home::{Home, try_lock};
+use crate::{failure::cannot, paths};
+use gpushare_policy::Stored;
+use serde::{Deserialize, Serialize};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+const VERSION: u64 = 1;
+const FIX: &str = "set GPUSHARE_STATE_DIR to a folder that you can write to";
+
+#[derive(Serialize)]
+struct Contents<'a> {
+    version: u64,
+    #[serde(flatten)]
+    stored: &'a Stored<'a>,
+}
+
+#[derive(Deserialize)]
+struct Head {
+    version: u64,
+}
+
+pub struct Store {
+    pub path: PathBuf,
+    /// Set if the state cannot be kept in its usual place.
+    pub warning: Option<String>,
+    /// The file as this daemon last read or wrote it.
+    known: Option<(u64, u64, i64, i64)>,
+    written: Vec<u8>,
+    _lock: File,
+}
+
+fn lock_file(folder: &Path) -> io::Result<File> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)?;
+    File::options()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(folder.join("state.lock"))
+}
+
+impl Store {
+    pub fn open(home: &Home) -> Result<Self, String> {
+        let locked = |folder: PathBuf| {
+            let lock = lock_file(&folder).map_err(cannot("keep the state in", &folder, FIX))?;
+            Ok::<_, String>((lock, folder))
+        };
+        let mut warning = None;
+        let usual = || paths::usual_state_folder(&home.folder, home.system);
+        let (lock, folder) = match paths::given_state_folder() {
+            Some(given) => locked(given)?,
+            None => match usual()
+                .ok_or(format!("there is no home folder; {FIX}"))
+                .and_then(locked)
+            {
+                // Services and containers often have no home that can be written to.
+                Err(problem) if !home.system => {
+                    warning = Some(format!(
+                        "modes and bindings may be lost at a reboot: {problem}"
+                    ));
+                    locked(home.folder.user(home.owner).join("state"))?
+                }
+                found => found?,
+            },
+        };
+        if !try_lock(&lock).map_err(cannot("lock", &folder, FIX))? {
+            return Err(format!(
+                "another daemon keeps its state in {}; give this one its own GPUSHARE_STATE_DIR",
+                folder.display()
+            ));
+        }
+        Ok(Self {
+            path: folder.join("state.json"),
+            warning,
+            known: None,
+            written: Vec::new(),
+            _lock: lock,
+        })
+    }
+
+    fn stamp(&self) -> Option<(u64, u64, i64, i64)> {
+        let found = self.path.metadata().ok()?;
+        Some((found.ino(), found.len(), found.mtime(), found.mtime_nsec()))
+    }
+
+    pub fn load(&mut self) -> Result<Stored<'static>, String> {
+        let (stamp, path) = (self.stamp(), self.path.display());
+        let bytes = match fs::read(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Stored::default()),
+            read => read.map_err(cannot("read", &self.path, "check its permissions"))?,
+        };
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let damaged = |error| {
+            format!(
+                "{path} is damaged ({error}) and was left as it is; repair it, or move it away to start afresh"
+            )
+        };
+        let Head { version } = serde_json::from_slice(bytes).map_err(damaged)?;
+        if version != VERSION {
+            let age = if version > VERSION {
+                "a newer"
+            } else {
+                "no known"
+            };
+            return Err(format!(
+                "{path} is from {age} release of gpushare (format {version}; this one reads \
+                 {VERSION}) and was left as it is; upgrade, or move it away to start afresh"
+            ));
+        }
+        let stored = serde_json::from_slice(bytes).map_err(damaged)?;
+        self.known = stamp;
+        Ok(stored)
+    }
+
+    /// Returns once `stored` is on the disk.
+    pub fn save(&mut self, stored: &Stored) -> Result<(), String> {
+        let mut bytes = serde_json::to_vec(&Contents {
+            version: VERSION,
+            stored,
+        })
+        .map_err(|error| error.to_string())?;
+        bytes.push(b'\n');
+        if self.stamp() != self.known {
+            self.load()?;
+        } else if bytes == self.written {
+            return Ok(());
+        }
+        self.written.clear();
+        let replaced = replace(&self.path, &bytes);
+        self.known = self.stamp();
+        replaced.map_err(cannot(
+            "write",
+            &self.path,
+            "make room there, or check its permissions",
+        ))?;
+        self.written = bytes;
+        Ok(())
+    }
+}
+
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = path.with_extension("json.new");
+    let _ = fs::remove_file(&draft);
+    let mut file = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&draft)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(&draft, path)?;
+    File::open(path.parent().unwrap_or(path))?.sync_all()
+}

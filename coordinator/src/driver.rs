@@ -1,0 +1,144 @@
+//! What NVML says about the node.
+
+use gpushare_policy::Card;
+use gpushare_protocol::{MAX_GPUS, uuid::Uuid};
+use nvml_wrapper::{Device, Nvml, enums::device::UsedGpuMemory, error::NvmlError};
+use std::collections::{BTreeMap, HashMap};
+
+/// One GPU at one moment.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    pub card: Card,
+    pub used: Option<u64>,
+    pub busy: Option<u32>,
+    /// What each process that NVML lists holds, where it says.
+    pub processes: BTreeMap<u32, Option<u64>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    pub gpus: Vec<Sample>,
+    /// A line for each GPU that is counted and cannot be read.
+    pub problems: Vec<String>,
+}
+
+pub struct Driver {
+    nvml: Nvml,
+    cards: HashMap<Uuid, Card>,
+}
+
+impl Driver {
+    pub fn load() -> Result<Self, String> {
+        let loaded = Nvml::builder()
+            .lib_path("libnvidia-ml.so.1".as_ref())
+            .init();
+        let nvml = loaded.map_err(|error| match error {
+            NvmlError::LibloadingError(_) => {
+                "no NVIDIA driver is installed here (libnvidia-ml.so.1 \
+                cannot be loaded); install one, or in a container pass the GPUs in"
+                    .into()
+            }
+            error => format!("the NVIDIA driver does not start ({error}); check with `nvidia-smi`"),
+        })?;
+        match nvml.device_count() {
+            Ok(count) if count as usize > MAX_GPUS => Err(format!(
+                "this node has {count} GPUs, and gpushare's limit is {MAX_GPUS}; run it in a \
+                 container that has fewer"
+            )),
+            _ => Ok(Self {
+                nvml,
+                cards: HashMap::new(),
+            }),
+        }
+    }
+
+    fn devices(&self) -> impl Iterator<Item = (u32, Result<(Device<'_>, Uuid), String>)> {
+        let count = self.nvml.device_count().unwrap_or(0).min(MAX_GPUS as u32);
+        (0..count).map(|index| {
+            let found = (self.nvml.device_by_index(index)).and_then(|gpu| Ok((gpu.uuid()?, gpu)));
+            let found = found.map_err(|error| error.to_string());
+            (
+                index,
+                found.and_then(|(uuid, gpu)| Ok((gpu, uuid.parse()?))),
+            )
+        })
+    }
+
+    /// The GPUs that this process can open.
+    pub fn listing(&self) -> Vec<(u32, Uuid)> {
+        let opened = self
+            .devices()
+            .filter_map(|(index, gpu)| Some((index, gpu.ok()?.1)));
+        opened.collect()
+    }
+
+    pub fn survey(&mut self) -> Survey {
+        let mut survey = Survey::default();
+        for (index, found) in self.devices() {
+            match found.and_then(|(gpu, uuid)| sample(&gpu, index, uuid, self.cards.get(&uuid))) {
+                Ok(sample) => survey.gpus.push(sample),
+                Err(error) => survey
+                    .problems
+                    .push(format!("GPU {index} cannot be read: {error}")),
+            }
+        }
+        for sample in &survey.gpus {
+            self.cards.insert(sample.card.uuid, sample.card.clone());
+        }
+        survey
+    }
+}
+
+fn sample(gpu: &Device, index: u32, uuid: Uuid, known: Option<&Card>) -> Result<Sample, String> {
+    let (total, usable, used, unified) = match (gpu.memory_info(), known) {
+        (Ok(memory), _) => {
+            let usable = memory.total.saturating_sub(memory.reserved);
+            (memory.total, usable, Some(memory.used), false)
+        }
+        (Err(NvmlError::NotSupported), _) => {
+            let (total, available) = host_memory().ok_or("/proc/meminfo cannot be read")?;
+            (total, total, Some(total.saturating_sub(available)), true)
+        }
+        (Err(error @ NvmlError::GpuLost), _) | (Err(error), None) => return Err(error.to_string()),
+        (Err(_), Some(card)) => (card.total, card.usable, None, card.unified),
+    };
+    let model = known
+        .map(|card| card.model.clone())
+        .or_else(|| gpu.name().ok());
+    let lists = [
+        gpu.running_compute_processes(),
+        gpu.running_graphics_processes(),
+    ];
+    let processes =
+        lists
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|process| match process.used_gpu_memory {
+                UsedGpuMemory::Used(bytes) => (process.pid, Some(bytes.min(total))),
+                UsedGpuMemory::Unavailable => (process.pid, None),
+            });
+    Ok(Sample {
+        processes: processes.collect(),
+        card: Card {
+            uuid,
+            index,
+            model: model.unwrap_or_else(|| "unknown".into()),
+            total,
+            usable,
+            unified,
+        },
+        used,
+        busy: gpu.utilization_rates().ok().map(|rates| rates.gpu),
+    })
+}
+
+/// The machine's memory, and the part that is available. A unified-memory GPU has no other.
+fn host_memory() -> Option<(u64, u64)> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let field = |name: &str| {
+        let line = text.lines().find_map(|line| line.strip_prefix(name))?;
+        Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+    };
+    field("MemTotal:").zip(field("MemAvailable:"))
+}

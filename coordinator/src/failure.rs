@@ -1,0 +1,61 @@
+//! How a command fails: one line on stderr, and an exit status.
+
+use gpushare_protocol::text::Plain;
+use std::{fmt::Display, io::Write, path::Path, process::ExitCode};
+
+pub const REFUSED: u8 = 1;
+pub const NO_DAEMON: u8 = 3;
+/// The three of `run`, which are `env`'s.
+pub const NOT_STARTED: u8 = 125;
+pub const CANNOT_EXECUTE: u8 = 126;
+pub const NOT_FOUND: u8 = 127;
+
+#[derive(Debug)]
+pub struct Failure {
+    pub status: u8,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(status: u8, message: impl Display) -> Self {
+        let message = message.to_string();
+        Self { status, message }
+    }
+
+    pub fn report(self) -> ExitCode {
+        say(self.message);
+        self.status.into()
+    }
+}
+
+impl From<String> for Failure {
+    fn from(message: String) -> Self {
+        Self::new(REFUSED, message)
+    }
+}
+
+/// Prints one line of plain text on stderr.
+pub fn say(message: impl Display) {
+    let line = format!("gpushare: {}\n", Plain(&message.to_string()));
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// Prints on stdout. A reader that has gone, as `head` does, is no failure.
+pub fn print(text: impl AsRef<[u8]>) -> Result<(), Failure> {
+    let mut out = std::io::stdout();
+    match out.write_all(text.as_ref()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(format!("cannot write the output: {error}").into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// `cannot VERB PATH: ERROR; FIX`, for `map_err`.
+pub fn cannot<'a, E: Display>(
+    verb: &'a str,
+    path: &'a Path,
+    fix: &'a str,
+) -> impl Fn(E) -> String + 'a {
+    move |error| format!("cannot {verb} {}: {error}; {fix}", path.display())
+}

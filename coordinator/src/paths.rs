@@ -1,0 +1,61 @@
+//! Where the daemon's own files are.
+
+use gpushare_protocol::folder::{Folder, SYSTEM};
+use gpushare_protocol::{settings::Variables, text::unwrap};
+use std::path::{Path, PathBuf};
+
+/// The path that a variable gives, made absolute.
+fn variable(name: &str) -> Option<PathBuf> {
+    let value = std::env::var_os(name)?;
+    std::path::absolute(value.to_str().map_or(&*value, |text| unwrap(text).as_ref())).ok()
+}
+
+fn xdg(name: &str, usual: &str) -> Option<PathBuf> {
+    let base = variable(name).or_else(|| Some(std::env::home_dir()?.join(usual)));
+    base.map(|base| base.join("gpushare"))
+}
+
+/// The folder of sockets and segments, as the shim finds it.
+pub fn folder() -> Folder {
+    Folder::find(&Variables::current())
+}
+
+pub fn given_state_folder() -> Option<PathBuf> {
+    variable("GPUSHARE_STATE_DIR")
+}
+
+/// The state folder when none is given. Each daemon has its own: a home may be shared among
+/// machines, and one user may run daemons in several folders.
+pub fn usual_state_folder(folder: &Folder, system: bool) -> Option<PathBuf> {
+    let path = folder.path();
+    let own = format!("/tmp/gpushare-{}", gpushare_protocol::folder::own_uid());
+    let (base, usual) = match system {
+        true => (PathBuf::from("/var/lib/gpushare"), SYSTEM),
+        false => (
+            xdg("XDG_STATE_HOME", ".local/state")?.join(crate::users::host()),
+            &*own,
+        ),
+    };
+    Some(match path == Path::new(usual) {
+        true => base,
+        false => base.join(digest(&path.canonicalize().unwrap_or(path.into()))),
+    })
+}
+
+pub fn given_config() -> Option<PathBuf> {
+    variable("GPUSHARE_CONFIG")
+}
+
+pub fn usual_config(system: bool) -> Option<PathBuf> {
+    match system {
+        true => Some("/etc/gpushare/config.toml".into()),
+        false => Some(xdg("XDG_CONFIG_HOME", ".config")?.join("config.toml")),
+    }
+}
+
+/// A file name that stands for a path. It must be the same in every release (FNV-1a).
+pub fn digest(path: &Path) -> String {
+    let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    let bytes = path.as_os_str().as_encoded_bytes();
+    format!("{:016x}", bytes.iter().fold(0xcbf2_9ce4_8422_2325, step))
+}

@@ -1,0 +1,39 @@
+//! Users and apps, as people name them.
+
+use gpushare_policy::AppId;
+use gpushare_protocol::{folder::own_uid, text::unwrap};
+
+pub fn name(uid: u32) -> String {
+    let known = uzers::get_user_by_uid(uid).map(|user| user.name().to_string_lossy().into());
+    known.unwrap_or_else(|| uid.to_string())
+}
+
+/// A user's name or number.
+pub fn parse(text: &str) -> Result<u32, String> {
+    let text = unwrap(text);
+    let known = uzers::get_user_by_name(text).map(|user| user.uid());
+    (known.or(text.parse().ok()))
+        .ok_or_else(|| format!("there is no user {text}; give a user's name or number"))
+}
+
+/// A group's name or number.
+pub fn parse_group(text: &str) -> Result<u32, String> {
+    let text = unwrap(text);
+    let known = uzers::get_group_by_name(text).map(|group| group.gid());
+    (known.or(text.parse().ok()))
+        .ok_or_else(|| format!("there is no group {text}; give a group's name or number"))
+}
+
+/// `USER/NAME`, or `NAME` for an app of this process's user.
+pub fn parse_app(text: &str) -> Result<AppId, String> {
+    let (uid, name) = match unwrap(text).split_once('/') {
+        Some((user, name)) => (parse(user)?, name),
+        None => (own_uid(), text),
+    };
+    let name = name.parse()?;
+    Ok(AppId { uid, name })
+}
+
+pub fn host() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
