@@ -45,6 +45,10 @@ class Options(TypedDict, total=False):
     kernel_ns: int  # 0: duration of a kernel whose name does not give one
     module_cost: int  # 0: bytes that loading a module takes
     lazy_cost: int  # 0: bytes that the first launch of each kernel takes
+    contended: bool  # False; with True, programs that start later compete for GPU time
+    slice_ns: int  # 2,000,000: how long a context runs while another waits
+    switch_ns: int  # 50,000: GPU time lost at each change of context
+    copy_bytes_per_us: int  # 100,000: the speed of copies and memsets
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class Use:
     contexts: int
     launches: int  # kernels, those inside launched graphs too
     copies: int  # copies, memsets and prefetches
-    busy_ns: int
+    busy_ns: int  # the length of all that it submitted; `Machine.gpu_time` says what has run
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,26 @@ class Record:
     def process(self, pid: int) -> Process:
         """The process with this pid; `KeyError` if the record has none."""
         return {process.pid: process for process in self.processes}[pid]
+
+
+@dataclass(frozen=True)
+class GpuTime:
+    """A contended GPU at one moment. `later - earlier` is what happened in between."""
+
+    at_ns: int  # on the clock of `time.monotonic_ns`
+    switches: int
+    ns: dict[int, int]  # by pid, exited processes too: time for which it has had the GPU
+    queued: dict[int, int]  # by pid: unfinished entries in its queues
+
+    def __sub__(self, earlier: GpuTime) -> GpuTime:
+        ns = {pid: ns - earlier.ns.get(pid, 0) for pid, ns in self.ns.items()}
+        return GpuTime(
+            self.at_ns - earlier.at_ns, self.switches - earlier.switches, ns, self.queued
+        )
+
+    def share(self, *pids: int) -> float:
+        """Of a difference: the part of its time that these processes had, or else that all had."""
+        return sum(self.ns.get(pid, 0) for pid in pids or self.ns) / self.at_ns
 
 
 @dataclass(frozen=True)
@@ -224,6 +248,13 @@ class Machine:
     def peak(self, gpu: GpuRef, *, managed: bool = False) -> int:
         """The most that `used(gpu, managed=managed)` has been, even inside a call."""
         return int(self._ask("peak", gpu=self.gpu(gpu).index, managed=managed))
+
+    def gpu_time(self, gpu: GpuRef) -> GpuTime:
+        """Who has had a GPU for how long. The machine must be `contended`."""
+        raw = self._ask("gpu-time", gpu=self.gpu(gpu).index)
+        rows = raw["processes"]
+        ns, queued = ({row[0]: row[column] for row in rows} for column in (1, 2))
+        return GpuTime(raw["at_ns"], raw["switches"], ns, queued)
 
     def reset_peak(self) -> None:
         """Lower every GPU's peak to its present use."""

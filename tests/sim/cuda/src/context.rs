@@ -9,6 +9,7 @@ use crate::driver::Driver;
 use crate::entry::Call;
 use crate::error::*;
 use crate::heap::Heap;
+use crate::mark::Mark;
 use crate::table::{Handle, new_handle};
 
 pub const DEFAULT_STACK: u64 = 1024;
@@ -29,11 +30,11 @@ pub struct Context {
     /// The legacy stream under 0, and each thread's own.
     pub default_streams: BTreeMap<Handle, Handle>,
     /// When all its work ends, that of its blocking streams, and that of its legacy stream.
-    pub idle_at: u64,
-    pub blocking_idle_at: u64,
-    pub legacy_idle_at: u64,
+    pub idle_at: Mark,
+    pub blocking_idle_at: Mark,
+    pub legacy_idle_at: Mark,
     /// A kernel's fault, and when it strikes.
-    pub ruined: Option<(u64, Error)>,
+    pub ruined: Option<(Mark, Error)>,
     cost: Option<Charge>,
 }
 
@@ -69,9 +70,9 @@ impl Driver {
             heaps: Default::default(),
             peers: BTreeSet::new(),
             default_streams: BTreeMap::new(),
-            idle_at: 0,
-            blocking_idle_at: 0,
-            legacy_idle_at: 0,
+            idle_at: Mark::default(),
+            blocking_idle_at: Mark::default(),
+            legacy_idle_at: Mark::default(),
             ruined: None,
             cost,
         };
@@ -86,8 +87,8 @@ impl Driver {
             .get(&context.owner)
             .ok_or(CONTEXT_IS_DESTROYED)?;
         require(self.is_present(context.device), UNKNOWN)?;
-        match owner.ruined {
-            Some((time, error)) if time <= crate::stream::now() => Err(error),
+        match &owner.ruined {
+            Some((mark, error)) if self.queues.has_reached(mark) => Err(*error),
             _ => self.contexts.edit(handle),
         }
     }
@@ -169,11 +170,9 @@ impl Call {
 
     /// Waits for the work that a context has now.
     pub fn drain(&mut self, handle: Handle) {
-        self.wait_until(
-            self.contexts
-                .get(&handle)
-                .map_or(0, |context| context.idle_at),
-        );
+        if let Some(end) = self.contexts.get(&handle).map(|it| it.idle_at.clone()) {
+            self.wait_until(&end);
+        }
     }
 
     /// Frees what a context owns. Pools, `cuMemCreate` and graph memory belong to no context.

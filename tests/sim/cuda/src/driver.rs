@@ -13,6 +13,7 @@ use crate::error::*;
 use crate::graph::{Exec, Graph, GraphMemory, Node};
 use crate::module::{Function, Kernel, Library, Module};
 use crate::pool::{Pool, PoolKey};
+use crate::queues::Queues;
 use crate::space::{Physical, Space};
 use crate::stream::{Event, Stream};
 use crate::table::{Handle, Table};
@@ -86,6 +87,7 @@ pub struct Driver {
     pub contexts: Table<Context>,
     /// Descriptors for green contexts: a number of multiprocessors.
     pub descriptors: Table<u32>,
+    pub queues: Queues,
     pub streams: Table<Stream>,
     pub events: Table<Event>,
     pub captures: Table<Capture>,
@@ -112,7 +114,7 @@ pub struct Driver {
 unsafe impl Send for Driver {}
 
 impl Driver {
-    pub fn new(process: Process, gpus: &[usize]) -> Self {
+    pub fn new(process: Process, gpus: &[usize], queues: Queues) -> Self {
         let device = |&gpu: &usize| Device {
             gpu: &process.machine.gpus[gpu],
             primary: crate::table::new_handle(),
@@ -128,6 +130,7 @@ impl Driver {
             devices: gpus.iter().map(device).collect(),
             contexts: Table::new(INVALID_CONTEXT),
             descriptors: Table::new(INVALID_VALUE),
+            queues,
             streams: Table::new(INVALID_HANDLE),
             events: Table::new(INVALID_HANDLE),
             captures: Table::new(ILLEGAL_STATE),

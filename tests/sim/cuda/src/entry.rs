@@ -6,11 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
+use gpusim::timeline::now;
 use gpusim::{Export, Machine, Process};
 
 use crate::driver::Driver;
 use crate::error::*;
-use crate::stream::now;
+use crate::mark::Mark;
+use crate::queues::Queues;
 use crate::table::{Handle, new_handle};
 use crate::visible;
 
@@ -40,7 +42,10 @@ pub fn init(machine: &'static Machine) -> Result {
     let outcome = STARTED.get_or_init(|| {
         let gpus = visible::devices(machine)?;
         let process = Process::join(machine, &gpus).ok_or(OPERATING_SYSTEM)?;
-        Ok((process, Mutex::new(Driver::new(process, &gpus))))
+        Ok((
+            process,
+            Mutex::new(Driver::new(process, &gpus, Queues::new(process)?)),
+        ))
     });
     if first {
         gpusim::reenter(machine, c"cuInit");
@@ -107,8 +112,11 @@ impl Call {
         self.lock();
     }
 
-    pub fn wait_until(&mut self, time: u64) {
-        if let Some(ns) = time.checked_sub(now()) {
+    pub fn wait_until(&mut self, mark: &Mark) {
+        while let Some(nap) = self.queues.nap(mark) {
+            self.unlocked(|| nap.take());
+        }
+        if let Some(ns) = mark.time.checked_sub(now()) {
             self.unlocked(|| std::thread::sleep(Duration::from_nanos(ns)));
         }
     }

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use crate::block::{Block, Charge, PAGE, round_up};
 use crate::driver::Driver;
 use crate::error::*;
+use crate::mark::Mark;
 use crate::pool::STEP;
 use crate::space::{ALIGNMENT, Allocation, Origin};
-use crate::stream::{Work, now};
+use crate::stream::Work;
 use crate::table::Handle;
 use crate::user_object::References;
 
@@ -64,7 +65,7 @@ pub struct Exec {
     pub ops: std::rc::Rc<[Op]>,
     pub flags: u64,
     pub _user_objects: References,
-    pub idle_at: u64,
+    pub idle_at: Mark,
 }
 
 /// One device's pool for graphs. Graphs reuse each other's memory, and only a trim returns it.
@@ -74,7 +75,7 @@ pub struct GraphMemory {
     pub reserved: u64,
     pub reserved_high: u64,
     /// Until then a launched graph is using the memory.
-    idle_at: u64,
+    idle_at: Mark,
     charge: Charge,
 }
 
@@ -84,7 +85,7 @@ impl GraphMemory {
             live: 0,
             reserved: 0,
             reserved_high: 0,
-            idle_at: 0,
+            idle_at: Mark::default(),
             charge,
         }
     }
@@ -96,17 +97,18 @@ impl GraphMemory {
         self.reserved_high = self.reserved_high.max(bytes);
         Ok(())
     }
+}
 
-    pub fn trim(&mut self) -> Result {
-        if self.idle_at <= now() {
-            self.reserve(self.live)
+impl Driver {
+    pub fn trim_graph_memory(&mut self, device: usize) -> Result {
+        let memory = &mut self.devices[device].graph_memory;
+        if self.queues.has_reached(&memory.idle_at) {
+            memory.reserve(memory.live)
         } else {
             Ok(())
         }
     }
-}
 
-impl Driver {
     pub fn add_node(&mut self, graph: Handle, dependencies: Vec<Handle>, op: Op) -> Result<Handle> {
         let graph = self.graphs.edit(graph)?;
         // Handles of nodes only rise.
@@ -237,7 +239,7 @@ impl Driver {
 
     pub fn launch_graph(&mut self, handle: Handle, stream: Handle) -> Result {
         let exec = self.execs.find(handle)?;
-        let (ops, flags, previous) = (exec.ops.clone(), exec.flags, exec.idle_at);
+        let (ops, flags, previous) = (exec.ops.clone(), exec.flags, exec.idle_at.clone());
         for op in ops.iter() {
             if let Op::Allocate { address, .. } = op
                 && self.space.allocations.contains_key(address)
@@ -247,10 +249,11 @@ impl Driver {
             }
         }
         let devices = self.upload(handle)?;
-        self.occupy_until(stream, previous)?;
+        self.occupy_until(stream, &previous)?;
+        let mut unqueued = None;
         for op in ops.iter() {
             match *op {
-                Op::Work(ref work) => self.run(stream, work)?,
+                Op::Work(ref work) => self.gather(stream, work, &mut unqueued)?,
                 Op::Allocate {
                     address,
                     size,
@@ -265,11 +268,11 @@ impl Driver {
                 Op::Child(_) | Op::Empty => {}
             }
         }
+        self.flush(stream, &mut unqueued)?;
         let end = self.ready_at(stream)?;
-        self.execs.edit(handle)?.idle_at = end;
+        self.execs.edit(handle)?.idle_at = end.clone();
         for device in devices {
-            let idle_at = &mut self.devices[device].graph_memory.idle_at;
-            *idle_at = end.max(*idle_at);
+            self.devices[device].graph_memory.idle_at.join(&end);
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 
+use gpusim::timeline::Task;
 use gpusim::{Kind, Setting};
 
 use crate::block::{CHUNK, Charge};
@@ -50,6 +51,8 @@ pub struct Function {
 pub enum Behaviour {
     Spin,
     SpinFor(u64),
+    Forever,
+    Meet { together: bool },
     Fill,
     Add,
     Trap,
@@ -82,6 +85,9 @@ impl Behaviour {
         ];
         match name {
             "spin" => Self::Spin,
+            "forever" => Self::Forever,
+            "meet" => Self::Meet { together: false },
+            "meet_running" => Self::Meet { together: true },
             "fill" => Self::Fill,
             "add" => Self::Add,
             "trap" => Self::Trap,
@@ -96,7 +102,7 @@ impl Behaviour {
     pub fn layout(self) -> &'static [(usize, usize)] {
         match self {
             Self::Spin => &[(0, 8)],
-            Self::Fill | Self::Add => &[(0, 8), (8, 4), (16, 8)],
+            Self::Fill | Self::Add | Self::Meet { .. } => &[(0, 8), (8, 4), (16, 8)],
             _ => &[],
         }
     }
@@ -216,26 +222,32 @@ impl Driver {
         self.functions.find(handle)
     }
 
-    /// Returns how long the kernel takes. A fault in it shows only after `start`.
-    pub fn run_kernel(&mut self, context: Handle, launch: &Launch, start: u64) -> Result<u64> {
+    /// Returns what the kernel needs of the GPU, and whether it faults.
+    pub fn run_kernel(&self, launch: &Launch) -> (Task, Result) {
         let [first, value, count] =
             [0, 1, 2].map(|index| u64::from_ne_bytes(launch.parameters.as_chunks().0[index]));
         let outcome = match launch.behaviour {
-            Behaviour::Spin => return Ok(first),
-            Behaviour::SpinFor(ns) => return Ok(ns),
+            Behaviour::Spin => return (Task::Run(first), Ok(())),
+            Behaviour::SpinFor(ns) => return (Task::Run(ns), Ok(())),
+            Behaviour::Forever => return (Task::Run(u64::MAX), Ok(())),
+            Behaviour::Meet { together } => {
+                let task = Task::Meet {
+                    group: first,
+                    ranks: value as u32,
+                    together,
+                    ns: count,
+                };
+                return (task, Ok(()));
+            }
             Behaviour::Fill => self.map_words(first, count, |_| value as u32),
             Behaviour::Add => self.map_words(first, count, |word| word.wrapping_add(value as u32)),
             Behaviour::Trap => Err(LAUNCH_FAILED),
             Behaviour::Nothing => Ok(()),
         };
-        if let Err(error) = outcome {
-            let owner = self.contexts.find(context)?.owner;
-            self.contexts
-                .edit(owner)?
-                .ruined
-                .get_or_insert((start, error));
-        }
-        Ok(self.process.machine.setting(Setting::KernelNs))
+        (
+            Task::Run(self.process.machine.setting(Setting::KernelNs)),
+            outcome,
+        )
     }
 
     fn map_words(&self, address: u64, count: u64, change: impl Fn(u32) -> u32) -> Result {

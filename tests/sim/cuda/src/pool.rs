@@ -9,9 +9,9 @@ use gpusim::{Kind, MIB};
 use crate::block::{Block, Charge, round_up};
 use crate::driver::{Driver, Place};
 use crate::error::*;
+use crate::mark::Mark;
 use crate::ranges::Ranges;
 use crate::space::{ALIGNMENT, Allocation, Origin};
-use crate::stream::now;
 use crate::table::Handle;
 
 pub const STEP: u64 = 32 * MIB;
@@ -47,7 +47,7 @@ pub struct Pool {
     /// How many allocations touch each step.
     busy: BTreeMap<u64, u32>,
     /// Steps with a stream-ordered free that the host has not seen finish, and when it finishes.
-    unconfirmed: BTreeMap<u64, u64>,
+    unconfirmed: BTreeMap<u64, Mark>,
 }
 
 fn steps(offset: u64, size: u64) -> RangeInclusive<u64> {
@@ -116,7 +116,7 @@ impl Pool {
         Ok(offset)
     }
 
-    fn give(&mut self, offset: u64, size: u64, busy_until: Option<u64>) {
+    fn give(&mut self, offset: u64, size: u64, busy_until: Option<Mark>) {
         self.free.give(offset, size.next_multiple_of(ALIGNMENT));
         self.used -= size;
         for step in steps(offset, size) {
@@ -124,9 +124,8 @@ impl Pool {
                 Some(users @ 2..) => *users -= 1,
                 _ => drop(self.busy.remove(&step)),
             }
-            if let Some(time) = busy_until {
-                let latest = self.unconfirmed.entry(step).or_default();
-                *latest = time.max(*latest);
+            if let Some(mark) = &busy_until {
+                self.unconfirmed.entry(step).or_default().join(mark);
             }
         }
     }
@@ -187,7 +186,7 @@ impl Driver {
         handle: Handle,
         offset: u64,
         size: u64,
-        busy_until: Option<u64>,
+        busy_until: Option<Mark>,
     ) -> Result {
         self.pools.edit(handle)?.give(offset, size, busy_until);
         self.collect_pool(handle)
@@ -215,10 +214,10 @@ impl Driver {
 
     /// The host has seen the streams' progress.
     pub fn confirm_frees(&mut self) {
-        let now = now();
-        self.pools
-            .values_mut()
-            .for_each(|pool| pool.unconfirmed.retain(|_, time| *time > now));
+        self.pools.values_mut().for_each(|pool| {
+            pool.unconfirmed
+                .retain(|_, mark| !self.queues.has_reached(mark))
+        });
     }
 
     /// What every synchronisation ends with.

@@ -7,6 +7,7 @@ use crate::block::Block;
 use crate::driver::{Driver, Place};
 use crate::error::*;
 use crate::heap::Class;
+use crate::mark::Mark;
 use crate::ranges::Ranges;
 use crate::table::{Handle, new_handle};
 
@@ -126,7 +127,7 @@ impl Space {
 
 impl Driver {
     /// Removes an allocation of any origin. A pool may not give the memory up before `busy_until`.
-    pub fn free(&mut self, address: u64, busy_until: Option<u64>) -> Result {
+    pub fn free(&mut self, address: u64, busy_until: Option<Mark>) -> Result {
         let allocation = self
             .space
             .allocations

@@ -1,31 +1,24 @@
 //! Streams and the work in them.
 //!
 //! Work changes memory when it is submitted, and only its end lies in the future. So there is no
-//! thread in the driver, and a launch makes no system call.
+//! thread in the driver.
+
+use gpusim::Setting;
+use gpusim::timeline::{Task, now};
 
 use crate::driver::Driver;
 use crate::entry::Call;
 use crate::error::*;
 use crate::graph::Op;
+use crate::mark::Mark;
 use crate::module::Launch;
+use crate::queues::{Route, Stamp};
 use crate::table::Handle;
 use crate::transfer::{Fill, Transfer};
 
 const LEGACY: Handle = 1;
 const PER_THREAD: Handle = 2;
 pub const GREATEST_PRIORITY: i32 = -5;
-const BYTES_PER_NS: u64 = 100;
-
-/// Nanoseconds on the clock that all processes share.
-pub fn now() -> u64 {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: `time` is a valid place for the answer.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
 
 #[derive(Default)]
 pub struct Stream {
@@ -33,7 +26,7 @@ pub struct Stream {
     pub legacy: bool,
     pub non_blocking: bool,
     pub priority: i32,
-    pub idle_at: u64,
+    pub idle_at: Mark,
     pub capture: Option<Handle>,
     /// The nodes that the next captured one depends on.
     pub frontier: Vec<Handle>,
@@ -43,7 +36,8 @@ pub struct Stream {
 pub struct Event {
     pub context: Handle,
     pub flags: u32,
-    pub done_at: Option<u64>,
+    pub done_at: Option<Mark>,
+    pub stamp: Stamp,
     /// The capture in which it was last recorded, and the stream's frontier then.
     pub captured: Option<(Handle, Vec<Handle>)>,
 }
@@ -88,77 +82,135 @@ impl Driver {
 
     /// When work put into a stream now could start. The legacy stream and the blocking streams of
     /// a context wait for each other.
-    pub fn ready_at(&self, stream: Handle) -> Result<u64> {
+    pub fn ready_at(&self, stream: Handle) -> Result<Mark> {
         let stream = self.streams.find(stream)?;
         let context = self.contexts.find(stream.context)?;
-        let implied = match stream {
-            Stream { legacy: true, .. } => context.blocking_idle_at,
-            Stream {
-                non_blocking: true, ..
-            } => 0,
-            _ => context.legacy_idle_at,
-        };
-        Ok(stream.idle_at.max(implied).max(now()))
+        let mut ready = Mark::at(now());
+        ready.join(&stream.idle_at);
+        if stream.legacy {
+            ready.join(&context.blocking_idle_at);
+        } else if !stream.non_blocking {
+            ready.join(&context.legacy_idle_at);
+        }
+        Ok(ready)
     }
 
-    pub fn occupy_until(&mut self, stream: Handle, time: u64) -> Result {
+    pub fn occupy_until(&mut self, stream: Handle, mark: &Mark) -> Result {
         let stream = self.streams.edit(stream)?;
         let context = self.contexts.edit(stream.context)?;
-        let raise = |end: &mut u64| *end = time.max(*end);
-        raise(&mut stream.idle_at);
-        raise(&mut context.idle_at);
+        stream.idle_at.join(mark);
+        context.idle_at.join(mark);
         if stream.legacy {
-            raise(&mut context.legacy_idle_at);
+            context.legacy_idle_at.join(mark);
         } else if !stream.non_blocking {
-            raise(&mut context.blocking_idle_at);
+            context.blocking_idle_at.join(mark);
         }
         let owner = context.owner;
-        raise(&mut self.contexts.edit(owner)?.idle_at);
+        self.contexts.edit(owner)?.idle_at.join(mark);
         Ok(())
+    }
+
+    /// `stream` only names a queue: a context's own handle serves for what is in no stream.
+    pub fn route(&self, stream: Handle, context: Handle) -> Result<Route> {
+        let context = self.contexts.find(context)?;
+        Ok(Route {
+            stream,
+            context: context.owner,
+            gpu: self.index(context.device),
+        })
+    }
+
+    fn enqueue(&mut self, stream: Handle, task: Task) -> Result {
+        let route = self.route(stream, self.streams.find(stream)?.context)?;
+        let end = self
+            .queues
+            .add(route, &self.ready_at(stream)?, task, None)?;
+        self.occupy_until(stream, &end)
+    }
+
+    pub fn run(&mut self, stream: Handle, work: &Work) -> Result {
+        let mut unqueued = None;
+        self.gather(stream, work, &mut unqueued)?;
+        self.flush(stream, &mut unqueued)
+    }
+
+    /// All work on a GPU passes here. Its time adds up in `unqueued` until a `flush`, so that a
+    /// graph takes one place in a queue.
+    pub fn gather(&mut self, stream: Handle, work: &Work, unqueued: &mut Option<u64>) -> Result {
+        let speed = self.process.machine.setting(Setting::CopyBytesPerUs);
+        let moving = |bytes: u64| (Task::Run(bytes.saturating_mul(1000) / speed), Ok(()));
+        let (task, outcome) = match work {
+            Work::Kernel(launch) => self.run_kernel(launch),
+            Work::Copy(transfer) => moving(self.transfer(transfer)?),
+            Work::Fill(fill) => moving(self.fill(fill)?),
+            Work::Migrate(bytes) => moving(*bytes),
+        };
+        let route = self.route(stream, self.streams.find(stream)?.context)?;
+        if let Err(error) = outcome {
+            self.flush(stream, unqueued)?;
+            let start = self.ready_at(stream)?;
+            let ruined = &mut self.contexts.edit(route.context)?.ruined;
+            ruined.get_or_insert((start, error));
+        }
+        if let Task::Run(ns) = task {
+            *unqueued = Some(unqueued.unwrap_or(0).saturating_add(ns));
+        } else {
+            self.flush(stream, unqueued)?;
+            self.enqueue(stream, task)?;
+        }
+        let ns = match task {
+            Task::Run(ns) | Task::Meet { ns, .. } if ns != u64::MAX => ns,
+            _ => 0,
+        };
+        self.process
+            .note_work(route.gpu, matches!(work, Work::Kernel(_)), ns);
+        Ok(())
+    }
+
+    pub fn flush(&mut self, stream: Handle, unqueued: &mut Option<u64>) -> Result {
+        unqueued
+            .take()
+            .map_or(Ok(()), |ns| self.enqueue(stream, Task::Run(ns)))
+    }
+}
+
+impl Call {
+    /// Like `stream`, and waits while its queue is full.
+    pub fn stream_with_room(&mut self, given: Handle) -> Result<Handle> {
+        loop {
+            let stream = self.stream(given)?;
+            match self.queues.room_at(stream) {
+                Some(mark) if self.streams.find(stream)?.capture.is_none() => {
+                    self.wait_until(&mark)
+                }
+                _ => return Ok(stream),
+            }
+        }
     }
 
     /// Runs work in the stream that `given` stands for, or adds it to the stream's capture.
     pub fn submit(&mut self, given: Handle, work: Work) -> Result {
-        let stream = self.stream(given)?;
+        let stream = self.stream_with_room(given)?;
         match self.capture_of(stream)? {
             Some(capture) => self.capture(capture, stream, Op::Work(work)),
             None => self.run(stream, &work),
         }
     }
 
-    /// All work on a GPU passes here.
-    pub fn run(&mut self, stream: Handle, work: &Work) -> Result {
-        let start = self.ready_at(stream)?;
-        let ns = match work {
-            Work::Kernel(launch) => {
-                self.run_kernel(self.streams.find(stream)?.context, launch, start)?
-            }
-            Work::Copy(transfer) => self.transfer(transfer)? / BYTES_PER_NS,
-            Work::Fill(fill) => self.fill(fill)? / BYTES_PER_NS,
-            Work::Migrate(bytes) => bytes / BYTES_PER_NS,
-        };
-        let gpu = self.index(self.stream_device(stream)?);
-        self.process
-            .note_work(gpu, matches!(work, Work::Kernel(_)), ns);
-        self.occupy_until(stream, start.saturating_add(ns))
-    }
-}
-
-impl Call {
-    /// Waits until `time`, and reports what has happened to `context` by then.
-    pub fn synchronize(&mut self, context: Handle, time: u64) -> Result {
-        self.wait_until(time);
+    /// Waits for `mark`, and reports what has happened to `context` by then.
+    pub fn synchronize(&mut self, context: Handle, mark: &Mark) -> Result {
+        self.wait_until(mark);
         self.release_beyond_thresholds();
         self.context(context).map(drop)
     }
 
     /// Submits work to the default stream and waits for it, as the copies without `Async` do.
     pub fn submit_and_wait(&mut self, work: Work) -> Result {
-        let stream = self.stream(0)?;
+        let stream = self.stream_with_room(0)?;
         self.refuse_if_captured(stream)?;
         self.run(stream, &work)?;
         let (context, end) = (self.current()?, self.ready_at(stream)?);
-        self.wait_until(end);
+        self.wait_until(&end);
         self.context(context).map(drop)
     }
 }

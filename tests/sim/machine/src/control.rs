@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::faults::FaultSpec;
 use crate::record::named_counts;
 use crate::setup::{self, GpuSpec};
-use crate::{GpuState, Machine, options};
+use crate::{GpuState, Machine, Setting, options};
 
 /// GPUs are given by NVML index.
 #[derive(Deserialize, clap::Subcommand)]
@@ -47,6 +47,8 @@ pub enum Request {
         #[arg(long)]
         managed: bool,
     },
+    /// Print the time that each process has had on a contended GPU
+    GpuTime { gpu: usize },
     /// Lower every peak to the present use
     ResetPeak,
     /// Print how many calls reached each function
@@ -155,6 +157,16 @@ impl Connection {
                     }
                     .get()
                 ));
+            }
+            Request::GpuTime { gpu } => {
+                let machine = self.gpu(gpu)?;
+                if machine.setting(Setting::Contended) == 0 {
+                    return Err(
+                        "GPU time is not contended: set contended=true before programs start"
+                            .into(),
+                    );
+                }
+                return Ok(json!(machine.gpu_time(gpu)));
             }
             Request::Calls { pid: None } => {
                 return Ok(json!(named_counts(&self.machine()?.state().calls)));

@@ -17,6 +17,7 @@ mod setup;
 mod shared;
 mod state;
 mod tally;
+pub mod timeline;
 
 pub use exports::{Export, base_name};
 pub use machine::{Gpu, Machine};

@@ -12,6 +12,11 @@ pub enum Setting {
     KernelNs,
     ModuleCost,
     LazyCost,
+    /// Read by each process at `cuInit`.
+    Contended,
+    SliceNs,
+    SwitchNs,
+    CopyBytesPerUs,
 }
 
 /// What NVML's process lists say.
@@ -27,7 +32,7 @@ pub enum NvmlPids {
 
 const NUMBER: &[&str] = &[];
 const SWITCH: &[&str] = &["false", "true"];
-const OPTIONS: [(&str, Setting, &[&str]); 7] = [
+const OPTIONS: [(&str, Setting, &[&str]); 11] = [
     ("driver_version", Setting::DriverVersion, NUMBER),
     ("nvml_memory", Setting::NvmlMemory, SWITCH),
     (
@@ -39,10 +44,19 @@ const OPTIONS: [(&str, Setting, &[&str]); 7] = [
     ("kernel_ns", Setting::KernelNs, NUMBER),
     ("module_cost", Setting::ModuleCost, NUMBER),
     ("lazy_cost", Setting::LazyCost, NUMBER),
+    ("contended", Setting::Contended, SWITCH),
+    ("slice_ns", Setting::SliceNs, NUMBER),
+    ("switch_ns", Setting::SwitchNs, NUMBER),
+    ("copy_bytes_per_us", Setting::CopyBytesPerUs, NUMBER),
 ];
 
-pub(crate) const DEFAULTS: [(Setting, u64); 2] =
-    [(Setting::DriverVersion, 13020), (Setting::NvmlMemory, 1)];
+pub(crate) const DEFAULTS: [(Setting, u64); 5] = [
+    (Setting::DriverVersion, 13020),
+    (Setting::NvmlMemory, 1),
+    (Setting::SliceNs, 2_000_000),
+    (Setting::SwitchNs, 50_000),
+    (Setting::CopyBytesPerUs, 100_000),
+];
 
 /// Reads `NAME=VALUE`.
 pub(crate) fn parse(option: &str) -> Result<(Setting, u64), String> {
@@ -60,6 +74,14 @@ pub(crate) fn parse(option: &str) -> Result<(Setting, u64), String> {
         found.ok_or_else(|| format!("{key} is {value:?}: use one of {}", choices.join(", ")))?
             as u64
     };
+    let least = match setting {
+        Setting::SliceNs => 1_000,
+        Setting::CopyBytesPerUs => 1,
+        _ => 0,
+    };
+    if number < least {
+        return Err(format!("{key} is {number}: give at least {least}"));
+    }
     Ok((*setting, number))
 }
 

@@ -69,7 +69,7 @@ pub(crate) fn named_counts(counts: &[Word]) -> BTreeMap<&'static str, u64> {
 
 impl Machine {
     /// Retires the dead, and notes the pid by which the caller knows each of the living.
-    fn take_roll(&self) {
+    pub(crate) fn take_roll(&self) {
         for slot in self.state().slots.live() {
             match locks::holder(&self.locks, slot.ticket) {
                 Some(0) => {}

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use serde::{Deserialize, Serialize};
 
 use crate::roster::Roster;
+use crate::timeline::Timeline;
 
 pub const MAX_GPUS: usize = 33;
 pub const MAX_EXPORTS: usize = 1152;
@@ -87,12 +88,13 @@ pub struct State {
     pub home: Word,
     /// The source of tickets, which name processes, shared memory and faults and are never reused.
     pub tickets: Word,
-    pub settings: [Word; 8],
+    pub settings: [Word; 16],
     pub cards: [Card; MAX_GPUS],
     pub calls: [Word; MAX_EXPORTS],
     pub faults: Roster<Fault, 256>,
     pub shares: Roster<Share, 4096>,
     pub slots: Roster<Slot, 4096>,
+    pub timeline: Timeline,
 }
 
 /// What can change about a GPU.
@@ -137,6 +139,8 @@ pub struct Use {
     pub launches: Word,
     pub copies: Word,
     pub busy_ns: Word,
+    /// Its contended GPU time, kept here once it is dead and its queues pass to others.
+    pub final_gpu_ns: Word,
 }
 
 #[repr(C)]

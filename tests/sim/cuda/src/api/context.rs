@@ -58,8 +58,8 @@ fn synchronize(d: &mut Call, given: Handle) -> Result {
     d.invalidate(STREAM_CAPTURE_UNSUPPORTED, |_, capture| {
         capture.context == context
     })?;
-    let end = d.context(context)?.idle_at;
-    d.synchronize(context, end)
+    let end = d.context(context)?.idle_at.clone();
+    d.synchronize(context, &end)
 }
 
 fn set_limit(d: &mut Call, limit: usize, value: u64) -> Result {

@@ -3,6 +3,7 @@
 use crate::entry::Call;
 use crate::error::*;
 use crate::graph::{Exec, Op};
+use crate::mark::Mark;
 use crate::ptr::Ptr;
 use crate::table::Handle;
 
@@ -29,7 +30,7 @@ fn instantiate(d: &mut Call, graph: Handle, flags: u64) -> Result<Handle> {
         graph,
         ops: ops.into(),
         flags,
-        idle_at: 0,
+        idle_at: Mark::default(),
     }))
 }
 
@@ -77,13 +78,14 @@ api! {
     };
     fn cuGraphUpload / cuGraphUpload_ptsz(exec: Handle, stream: Handle) |d| upload(d, exec, stream);
     fn cuGraphLaunch / cuGraphLaunch_ptsz(exec: Handle, given: Handle) |d| {
+        d.stream_with_room(given)?;
         uncaptured(d, given).and_then(|stream| d.launch_graph(exec, stream))
     };
 
     fn cuDeviceGraphMemTrim(device: i32) |d| {
         let device = d.device(device)?;
         d.unsafe_during_capture()?;
-        d.devices[device].graph_memory.trim()
+        d.trim_graph_memory(device)
     };
     // Memory counts as used for as long as it is mapped to a graph, which is until a trim.
     fn cuDeviceGetGraphMemAttribute(device: i32, which: u32, out: Ptr<u64>) |d| {

@@ -1,9 +1,13 @@
 //! Streams, events and host callbacks.
 
+use gpusim::timeline::{Task, now};
+
 use crate::entry::Call;
 use crate::error::*;
+use crate::mark::Mark;
 use crate::ptr::Ptr;
-use crate::stream::{Event, GREATEST_PRIORITY, Stream, now};
+use crate::queues::{Route, Stamp};
+use crate::stream::{Event, GREATEST_PRIORITY, Stream};
 use crate::table::Handle;
 
 const DISABLE_TIMING: u32 = 2;
@@ -26,16 +30,16 @@ fn stream(d: &mut Call, given: Handle) -> Result<&Stream> {
 }
 
 /// The context of a stream that the host may wait for, and when the stream's work ends.
-fn stream_end(d: &mut Call, given: Handle) -> Result<(Handle, u64)> {
+fn stream_end(d: &mut Call, given: Handle) -> Result<(Handle, Mark)> {
     let stream = d.stream(given)?;
     d.refuse_if_captured(stream)?;
     d.unsafe_during_capture()?;
     Ok((d.streams.find(stream)?.context, d.ready_at(stream)?))
 }
 
-fn event_end(d: &mut Call, handle: Handle) -> Result<(Handle, u64)> {
+fn event_end(d: &mut Call, handle: Handle) -> Result<(Handle, Mark)> {
     let event = d.events.find(handle)?;
-    let (context, end) = (event.context, event.done_at.unwrap_or(0));
+    let (context, end) = (event.context, event.done_at.clone().unwrap_or_default());
     if let Some((capture, _)) = event.captured {
         return d
             .invalidate(CAPTURED_EVENT, |handle, _| handle == capture)
@@ -45,28 +49,70 @@ fn event_end(d: &mut Call, handle: Handle) -> Result<(Handle, u64)> {
     Ok((context, end))
 }
 
-fn query(d: &mut Call, (context, end): (Handle, u64)) -> Result {
+fn query(d: &mut Call, (context, end): (Handle, Mark)) -> Result {
     d.context(context)?;
-    require(end <= now(), NOT_READY)?;
+    require(d.queues.has_reached(&end), NOT_READY)?;
     d.confirm_frees();
     Ok(())
 }
 
+/// Makes an event stand for the moment at which `after` is reached.
+fn stamp(d: &mut Call, event: Handle, route: Route, after: &Mark) -> Result {
+    let stamp = Stamp::default();
+    let end = d
+        .queues
+        .add(route, after, Task::Stamp, Some(stamp.clone()))?;
+    let event = d.events.edit(event)?;
+    (event.done_at, event.stamp, event.captured) = (Some(end), stamp, None);
+    Ok(())
+}
+
+fn record_context(d: &mut Call, given: Handle, event: Handle) -> Result {
+    let context = d.given_context(given)?;
+    let route = d.route(context, context)?;
+    let home = d.contexts.find(d.events.find(event)?.context)?.owner;
+    require(home == route.context, INVALID_HANDLE)?;
+    let covered =
+        |it: Handle| it == context || d.contexts.get(&it).is_some_and(|it| it.owner == context);
+    let captures = d.streams.values().filter(|it| covered(it.context));
+    let captures: Vec<_> = captures.filter_map(|it| it.capture).collect();
+    d.invalidate(STREAM_CAPTURE_UNSUPPORTED, |it, _| captures.contains(&it))?;
+    while let Some(room) = d.queues.room_at(context) {
+        d.wait_until(&room);
+    }
+    let mut after = Mark::at(now());
+    after.join(&d.context(context)?.idle_at);
+    stamp(d, event, route, &after)
+}
+
+/// When an event was reached.
+fn time_of(d: &mut Call, event: Handle) -> Result<i64> {
+    let event = d.events.find(event)?;
+    require(event.captured.is_none(), CAPTURED_EVENT)?;
+    let end = event
+        .done_at
+        .clone()
+        .filter(|_| event.flags & DISABLE_TIMING == 0);
+    let (end, stamp) = (end.ok_or(INVALID_HANDLE)?, event.stamp.clone());
+    require(d.queues.has_reached(&end), NOT_READY)?;
+    d.queues.collect_stamps();
+    stamp.get().map(|time| *time as i64).ok_or(NOT_READY)
+}
+
 fn record(d: &mut Call, event: Handle, given: Handle) -> Result {
-    let stream = d.stream(given)?;
+    let stream = d.stream_with_room(given)?;
     let owner = |context| d.contexts.find(context).map(|context| context.owner);
     require(
         owner(d.events.find(event)?.context)? == owner(d.streams.find(stream)?.context)?,
         INVALID_HANDLE,
     )?;
-    let capture = d.capture_of(stream)?;
-    let (time, frontier) = (
-        d.ready_at(stream)?,
-        d.streams.find(stream)?.frontier.clone(),
-    );
-    let event = d.events.edit(event)?;
-    event.done_at = Some(time);
-    event.captured = capture.map(|capture| (capture, frontier));
+    let Some(capture) = d.capture_of(stream)? else {
+        let route = d.route(stream, d.streams.find(stream)?.context)?;
+        let after = d.ready_at(stream)?;
+        return stamp(d, event, route, &after);
+    };
+    let frontier = d.streams.find(stream)?.frontier.clone();
+    d.events.edit(event)?.captured = Some((capture, frontier));
     Ok(())
 }
 
@@ -75,9 +121,9 @@ fn wait_event(d: &mut Call, given: Handle, event: Handle) -> Result {
     let Event {
         done_at, captured, ..
     } = d.events.find(event)?;
-    let (done_at, captured) = (*done_at, captured.clone());
+    let (done_at, captured) = (done_at.clone(), captured.clone());
     match (d.capture_of(stream)?, captured) {
-        (None, None) => d.occupy_until(stream, done_at.unwrap_or(0)),
+        (None, None) => d.occupy_until(stream, &done_at.unwrap_or_default()),
         (Some(own), None) => d.invalidate(STREAM_CAPTURE_ISOLATION, |it, _| {
             it == own && done_at.is_some()
         }),
@@ -103,7 +149,7 @@ fn call_back(d: &mut Call, given: Handle, callback: impl FnOnce()) -> Result {
     let stream = d.stream(given)?;
     d.refuse_if_captured(stream)?;
     let end = d.ready_at(stream)?;
-    d.wait_until(end);
+    d.wait_until(&end);
     d.unlocked(callback);
     Ok(())
 }
@@ -142,7 +188,7 @@ api! {
         stream_end(d, given).and_then(|end| query(d, end))
     };
     fn cuStreamSynchronize / cuStreamSynchronize_ptsz(given: Handle) |d| {
-        stream_end(d, given).and_then(|(context, end)| d.synchronize(context, end))
+        stream_end(d, given).and_then(|(context, end)| d.synchronize(context, &end))
     };
     fn cuStreamWaitEvent / cuStreamWaitEvent_ptsz(given: Handle, event: Handle, flags: u32) |d| {
         valid(flags <= 1).and_then(|()| wait_event(d, given, event))
@@ -184,20 +230,12 @@ api! {
     ) |d| {
         valid(flags <= 1).and_then(|()| record(d, event, given))
     };
+    fn cuCtxRecordEvent(context: Handle, event: Handle) |d| record_context(d, context, event);
     fn cuEventQuery(event: Handle) |d| event_end(d, event).and_then(|end| query(d, end));
     fn cuEventSynchronize(event: Handle) |d| {
-        event_end(d, event).and_then(|(context, end)| d.synchronize(context, end))
+        event_end(d, event).and_then(|(context, end)| d.synchronize(context, &end))
     };
     fn cuEventElapsedTime / cuEventElapsedTime_v2(out: Ptr<f32>, start: Handle, end: Handle) |d| {
-        let time = |handle| {
-            let event = d.events.find(handle)?;
-            require(event.captured.is_none(), CAPTURED_EVENT)?;
-            let time = event
-                .done_at
-                .filter(|_| event.flags & DISABLE_TIMING == 0)
-                .ok_or(INVALID_HANDLE)?;
-            require(time <= now(), NOT_READY).map(|()| time as i64)
-        };
-        out.put((time(end)? - time(start)?) as f32 / 1e6)
+        out.put((time_of(d, end)? - time_of(d, start)?) as f32 / 1e6)
     };
 }

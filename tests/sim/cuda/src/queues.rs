@@ -1,0 +1,176 @@
+//! The hardware queues through which a process's streams reach contended GPUs.
+
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+
+use gpusim::timeline::{DEPTH, Nap, Place, Seat, Task, now};
+use gpusim::{Process, Setting};
+
+use crate::error::*;
+use crate::mark::Mark;
+use crate::table::Handle;
+
+/// Busy streams beyond this many in a context share queues, as they do on hardware.
+const QUEUES_PER_CONTEXT: usize = 32;
+/// A thread that finds a queue full sleeps through this many tasks, if they take this little.
+const REFILL: (u64, u64) = (64, 1_000_000);
+
+/// When an event was reached, once that is known.
+pub type Stamp = Rc<OnceCell<u64>>;
+
+/// Where a stream's work goes.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub stream: Handle,
+    pub context: Handle,
+    pub gpu: usize,
+}
+
+struct Lane {
+    queue: usize,
+    route: Route,
+    /// What the queue already waits for.
+    awaited: Mark,
+    stamps: VecDeque<(Place, Stamp)>,
+}
+
+impl Lane {
+    fn collect_stamps(&mut self, seat: &Seat) {
+        while let Some((place, stamp)) = self.stamps.front()
+            && seat.has_seen(*place)
+        {
+            stamp.get_or_init(|| seat.stamp(*place));
+            self.stamps.pop_front();
+        }
+    }
+
+    fn push(&mut self, seat: &mut Seat, task: Task) -> Place {
+        // Only a graph of very many collectives gets to wait here, with the driver locked.
+        while let Some(nap) = seat.nap(&[seat.overwritten_next(self.queue)]) {
+            nap.take();
+        }
+        self.collect_stamps(seat);
+        seat.push(self.queue, task)
+    }
+}
+
+pub struct Queues {
+    /// `None` where GPU time is not contended.
+    seat: Option<Seat>,
+    lanes: Vec<Lane>,
+    context_names: BTreeMap<Handle, u64>,
+}
+
+impl Queues {
+    pub fn new(process: Process) -> Result<Self> {
+        let contended = process.machine.setting(Setting::Contended) != 0;
+        let seat = contended.then(|| Seat::take(process).ok_or(OPERATING_SYSTEM));
+        Ok(Self {
+            seat: seat.transpose()?,
+            lanes: Vec::new(),
+            context_names: BTreeMap::new(),
+        })
+    }
+
+    pub fn has_reached(&mut self, mark: &Mark) -> bool {
+        let seen = |seat: &Seat| mark.places.iter().all(|place| seat.has_seen(*place));
+        if let Some(seat) = self.seat.as_mut().filter(|seat| !seen(seat)) {
+            seat.look();
+        }
+        mark.time <= now() && self.seat.as_ref().is_none_or(seen)
+    }
+
+    pub fn nap(&mut self, mark: &Mark) -> Option<Nap> {
+        self.seat.as_mut()?.nap(&mark.places)
+    }
+
+    /// What to wait for, if a stream's queue is full.
+    pub fn room_at(&mut self, stream: Handle) -> Option<Mark> {
+        let seat = self.seat.as_mut()?;
+        let queue = self
+            .lanes
+            .iter()
+            .find(|it| it.route.stream == stream)?
+            .queue;
+        let count = (seat.end(queue).count + 1).saturating_sub(DEPTH);
+        let oldest = Place { queue, count };
+        if !seat.has_seen(oldest) {
+            seat.look();
+        }
+        (!seat.has_seen(oldest)).then(|| Mark::of(seat.within(oldest, REFILL.0, REFILL.1)))
+    }
+
+    /// Queues a task to run after `start`, and returns its end. A `Task::Stamp` fills `stamp`.
+    pub fn add(
+        &mut self,
+        route: Route,
+        start: &Mark,
+        task: Task,
+        stamp: Option<Stamp>,
+    ) -> Result<Mark> {
+        let Some(seat) = &mut self.seat else {
+            if let Some(stamp) = stamp {
+                stamp.get_or_init(|| start.time);
+            }
+            return match task {
+                Task::Run(ns) => Ok(Mark::at(start.time.saturating_add(ns))),
+                Task::Stamp => Ok(start.clone()),
+                Task::Meet { .. } | Task::Await(_) => Err(NOT_SUPPORTED),
+            };
+        };
+        let name = self.context_names.entry(route.context);
+        let name = *name.or_insert_with(|| seat.name_context());
+        let lane = lane_for(&mut self.lanes, seat, route, name)?;
+        for &place in &start.places {
+            if place.queue != lane.queue && !seat.has_seen(place) && lane.awaited.include(place) {
+                lane.push(seat, Task::Await(place));
+            }
+        }
+        let end = lane.push(seat, task);
+        lane.stamps.extend(stamp.map(|stamp| (end, stamp)));
+        Ok(Mark::of(end))
+    }
+
+    /// Fills the stamps that have been seen reached.
+    pub fn collect_stamps(&mut self) {
+        if let Some(seat) = &self.seat {
+            self.lanes.iter_mut().for_each(|it| it.collect_stamps(seat));
+        }
+    }
+}
+
+/// The stream's own lane, or else an empty one, a new one, or one of its context to share.
+fn lane_for<'a>(
+    lanes: &'a mut Vec<Lane>,
+    seat: &mut Seat,
+    route: Route,
+    context_name: u64,
+) -> Result<&'a mut Lane> {
+    if let Some(own) = lanes.iter().position(|it| it.route.stream == route.stream) {
+        return Ok(&mut lanes[own]);
+    }
+    seat.look();
+    let is_empty = |lane: &Lane| lane.route.gpu == route.gpu && seat.has_seen(seat.end(lane.queue));
+    let is_sibling = |lane: &Lane| lane.route.context == route.context;
+    let index = if let Some(empty) = lanes.iter().position(is_empty) {
+        empty
+    } else if lanes.iter().filter(|lane| is_sibling(lane)).count() < QUEUES_PER_CONTEXT
+        && let Some(queue) = seat.claim_queue(route.gpu)
+    {
+        lanes.push(Lane {
+            queue,
+            route,
+            awaited: Mark::default(),
+            stamps: VecDeque::new(),
+        });
+        lanes.len() - 1
+    } else {
+        let sibling = lanes.iter().position(is_sibling);
+        sibling.ok_or(LAUNCH_OUT_OF_RESOURCES)?
+    };
+    let lane = &mut lanes[index];
+    lane.route = route;
+    seat.assign(lane.queue, context_name);
+    Ok(lane)
+}
