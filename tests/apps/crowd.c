@@ -1,5 +1,5 @@
-/* crowd COUNT WHAT: that many processes start CUDA together. Each asks for a `context`, or for
- * 10 MiB of `memory`, prints the code, and keeps what it got until stdin closes. */
+/* crowd COUNT WHAT: that many processes start CUDA together. Each asks for a `context`, for
+ * 10 MiB of `memory` or for `nothing`, prints the code, and lives until stdin closes. */
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -13,10 +13,12 @@ int main(int argc, char **argv) {
         if (fork() != 0) continue;
         close(gate[1]);
         MUST(read(gate[0], &(char){0}, 1));
-        MUST(cuInit(0));
+        int code = cuInit(0);
         AllocationProperties where = {1, 0, 1, 0, {0}};
-        printf("%d\n", strcmp(argv[2], "context") ? cuMemCreate(&(uint64_t){0}, 10 * MIB, &where, 0)
-                                                  : cuDevicePrimaryCtxRetain(&(void *){0}, 0));
+        if (!code && !strcmp(argv[2], "memory"))
+            code = cuMemCreate(&(uint64_t){0}, 10 * MIB, &where, 0);
+        if (!code && !strcmp(argv[2], "context")) code = cuDevicePrimaryCtxRetain(&(void *){0}, 0);
+        printf("%d\n", code);
         linger();
         return 0;
     }

@@ -154,7 +154,7 @@ def test_node_may_have_32_gpus_and_one_more_is_refused_clearly(make_node):
 
 def test_app_may_have_1024_processes_and_one_more_is_refused_clearly(node):
     env = node.preloaded(app="crowd", memory="20G")
-    crowd = node.start(node.compile("crowd.c"), "1024", "memory", env=env)
-    wait_until(lambda: len(crowd.out.split()) == 1024, "every answer", timeout=120)
+    crowd = node.start(node.compile("crowd.c"), "1024", "nothing", env=env)
+    wait_until(lambda: len(crowd.out.split()) == 1024, "every answer", timeout=60)
     assert set(crowd.out.split()) == {"0"}
     assert "1024" in expect_refusal(node, node.bare(env)).replace(",", "")

@@ -98,6 +98,30 @@ def test_daemon_that_starts_later_can_change_the_quota(node):
     expect_room(app, GIB - CONTEXT)
 
 
+@pytest.mark.parametrize(("choice", "count"), [("auto", 1), ("auto:2", 2), ("any", 4)])
+def test_app_placed_for_an_nvml_call_stays_there_for_cuda(make_node, choice, count):
+    node = make_node(4)
+    node.daemon()
+    node.puppet(gpus="0", memory="8G").open()
+    app = node.puppet(gpus=choice, memory="1G")
+    seen = app.nvml_uuids()
+    assert len(seen) == count
+    assert seen[0] != node.machine.gpus[0].uuid
+    node.puppet(gpus=seen[0], memory="10G").open()
+    assert app.uuids() == app.nvml_uuids() == seen
+    expect_room(app.open(count - 1), GIB - CONTEXT)
+
+
+def test_start_that_the_daemon_refuses_fails_cuinit(node):
+    node.daemon()
+    node.gpushare("mode", "0", "exclusive")
+    node.puppet(app="first", gpus="0").open()
+    app = node.puppet(app="second", gpus="0")
+    assert app.code("cuInit", 0) == cuda.NO_DEVICE
+    assert app.code("cuDevicePrimaryCtxRetain", OUT, 0) != cuda.SUCCESS
+    assert "exclusive" in the_message(app)
+
+
 def test_shim_is_inert_inside_gpushare_itself(make_node):
     node = make_node()
     node.daemon(env=node.preloaded(memory="1G", gpus="1"))
