@@ -9,11 +9,11 @@ print(watch(node.machine, 2.0).share(shared.pid))
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Literal, get_args
+from pathlib import Path
+from typing import Literal, Protocol, get_args
 
-from .node import Env, Node
 from .paths import GPUSHARE, built
 from .process import Process, wait_until
 from .sim import GpuRef, GpuTime, Machine
@@ -40,6 +40,14 @@ Form = Literal[
     "grid",
 ]
 FORMS: tuple[Form, ...] = get_args(Form)
+
+
+class Host(Protocol):
+    """A `Node`, or what stands in for one where there is no pytest."""
+
+    def compile(self, source: str) -> Path: ...
+
+    def start(self, *command: str, env: Mapping[str, str | None] | None = None) -> Process: ...
 
 
 @dataclass(frozen=True)
@@ -102,7 +110,7 @@ class Load:
     ranks: int = 2
     together: bool = False  # ranks must be running at one moment, and not just have begun
 
-    def command(self, node: Node) -> list[str]:
+    def command(self, node: Host) -> list[str]:
         words = [str(node.compile("load.c"))]
         for name, value in asdict(self).items():
             if not isinstance(value, str):
@@ -111,7 +119,9 @@ class Load:
             words.append(f"--{name.replace('_', '-')}={value}")
         return words
 
-    def start(self, node: Node, *flags: str, env: Env | None = None) -> Running:
+    def start(
+        self, node: Host, *flags: str, env: Mapping[str, str | None] | None = None
+    ) -> Running:
         """Starts it, under `gpushare run FLAGS --` if there are any, and waits for set-up."""
         wrapper = [built(GPUSHARE), "run", *flags, "--"] if flags else []
         process = node.start(*wrapper, *self.command(node), env=env)
