@@ -141,13 +141,13 @@ pub struct Flags {
     /// Queue until the request fits: for ever, or at most 30s, 10m, ...
     #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "forever")]
     wait: Option<Wait>,
-    /// The share of a contended GPU's time, 1 to 10000 (no effect yet)
+    /// The share of a contended GPU's time, 1 to 10000; 100 by default
     #[arg(long)]
     weight: Option<Weight>,
-    /// A cap on GPU time: 30%, or none (no effect yet)
+    /// A cap on GPU time: 30%, or none. It holds even on an idle GPU
     #[arg(long, value_name = "PERCENT")]
     compute: Option<Compute>,
-    /// high, normal or low (no effect yet)
+    /// Who goes first on a contended GPU: high, normal or low
     #[arg(long)]
     priority: Option<Priority>,
     /// Recycle freed memory: off, safe or eager (no effect yet)

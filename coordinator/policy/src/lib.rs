@@ -1,4 +1,4 @@
-//! gpushare's rules: who may use which GPU, with how much memory.
+//! gpushare's rules: who may use which GPU, with how much memory, and when.
 //!
 //! A [`Node`] is told what happened and answers with decisions. It does no I/O and reads no clock,
 //! so the same events always give the same history. An operation that is refused changes nothing.
@@ -18,6 +18,7 @@ pub mod report;
 mod start;
 mod stored;
 mod trial;
+pub mod turns;
 
 pub use app::{AppId, Holding, Term};
 pub use gpu::{Card, GpuSettings, Mode, Reading};

@@ -170,6 +170,10 @@ impl Node {
         run.map_or(&[], |run| &run.placement)
     }
 
+    pub(crate) fn is_shared(&self) -> bool {
+        self.shared
+    }
+
     pub(crate) fn place_of(&self, uuid: Uuid) -> Option<usize> {
         self.gpus.iter().position(|gpu| gpu.uuid() == uuid)
     }

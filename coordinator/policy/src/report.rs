@@ -2,7 +2,7 @@
 //! `None` is unknown or absent, and fields are only ever added.
 
 use crate::app::{App, AppId, said};
-use crate::{Card, Mode, Node, gpu::Gpu, ledger::Ledger};
+use crate::{Card, Mode, Node, gpu::Gpu, ledger::Ledger, turns::Share};
 use gpushare_protocol::{name::AppName, settings::Request, uuid::Uuid};
 use serde::{Deserialize, Serialize};
 
@@ -109,6 +109,23 @@ pub struct BindingReport {
     pub quota: Option<u64>,
     pub used: u64,
     pub over: bool,
+    /// `None` unless it is running there.
+    pub time: Option<TimeReport>,
+}
+
+/// An app's part of a GPU's time, in percent.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TimeReport {
+    pub asked: f64,
+    /// `None` while nothing is measured, as when the app is alone.
+    pub received: Option<f64>,
+}
+
+impl From<Share> for TimeReport {
+    fn from(share: Share) -> Self {
+        let percent = |part: f64| (part * 1000.0).round() / 10.0;
+        Self { asked: percent(share.asked), received: share.received.map(percent) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -154,7 +171,7 @@ impl Node {
         }))
     }
 
-    /// Processes are left for the caller to fill in.
+    /// Processes and GPU time are left for the caller to fill in.
     pub fn report_apps(&self) -> impl Iterator<Item = (&AppId, AppReport)> {
         self.apps
             .iter()
@@ -248,5 +265,6 @@ fn binding(app: &App, gpu: &Gpu) -> Option<BindingReport> {
         quota,
         used,
         over: quota.is_some_and(|quota| used > quota),
+        time: None,
     })
 }

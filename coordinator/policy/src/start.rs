@@ -196,6 +196,9 @@ impl Trial<'_> {
         let gpus = self.candidates(&ask.reachable);
         let name = self.node.label(self.id);
         let mut notes = overruled(&app, ask, &name);
+        if self.node.lacks_grant(self.id, &app) && app.phase() == Some(Phase::Arrived) {
+            notes.push(format!("{name} runs at normal priority; {}", self.node.how_to_grant(self.id)));
+        }
         let count = match &wish {
             Wish::These(list) | Wish::Later(list) => list.len(),
             Wish::Auto(count) => *count,

@@ -6,7 +6,7 @@ use crate::failure::{Failure, print};
 use crate::{client, driver::Driver, paths, users};
 use gpushare_policy::Mode;
 use gpushare_policy::report::{
-    AppReport, AppState, BindingReport, BindingState, GpuReport, GpuState,
+    AppReport, AppState, BindingReport, BindingState, GpuReport, GpuState, TimeReport,
 };
 use gpushare_protocol::settings::{Amount, Human};
 use gpushare_protocol::{folder::Folder, text::Plain};
@@ -148,7 +148,11 @@ fn binding_row(
             .into_iter()
             .filter_map(|(applies, remark)| applies.then_some(remark)),
     );
-    app_row(app, shared, state, memory)
+    let mut row = app_row(app, shared, state, memory);
+    if let Some(TimeReport { asked, received: Some(received) }) = binding.time {
+        row.push(format!("time {received:.0}%, asked {asked:.0}%"));
+    }
+    row
 }
 
 /// The rows under one GPU: its apps, and then what uses it outside gpushare.

@@ -5,10 +5,10 @@ use gpushare_policy::{AppId, Term};
 use gpushare_protocol::segment::{Access, Description, Quota, Segment};
 use gpushare_protocol::{folder::Folder, settings::MAX_SIZE, uuid::Uuid};
 use std::sync::atomic::Ordering::Relaxed;
-use std::{cell::Cell, io, path::Path};
+use std::{cell::Cell, io, path::Path, sync::Arc};
 
 pub struct Attachment {
-    segment: Segment,
+    segment: Arc<Segment>,
     uid: u32,
     truncated: Cell<bool>,
     /// The terms as they were last written or read, each with its place in the segment's table.
@@ -38,7 +38,7 @@ impl Attachment {
         let (segment, truncated) =
             touching(|| as_user(id.uid, || Segment::open(folder, id.uid, &id.name)));
         Ok(segment?.map(|segment| Self {
-            segment,
+            segment: Arc::new(segment),
             uid: id.uid,
             truncated: truncated.into(),
             known: Vec::new(),
@@ -50,6 +50,11 @@ impl Attachment {
         let (result, truncated) = touching(|| touch(&self.segment));
         self.truncated.set(self.truncated.get() || truncated);
         result
+    }
+
+    /// Touch it only inside [`touching`].
+    pub fn segment(&self) -> &Arc<Segment> {
+        &self.segment
     }
 
     pub fn path(&self) -> &Path {

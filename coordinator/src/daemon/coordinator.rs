@@ -2,6 +2,7 @@
 //! stored and published before it returns.
 
 use super::{home::Home, roster::Roster, sampler::Sampler, store::Store, usage::Usage};
+use super::timekeeper::Timekeeper;
 use crate::control::{DaemonReport, STATUS_VERSION, Scope, Status};
 use crate::{config::Config, users};
 use gpushare_policy::{AppId, Ask, Caller, Change, Node, Outcome};
@@ -19,6 +20,7 @@ pub struct Coordinator {
     sampler: Sampler,
     usage: Usage,
     store: Store,
+    timekeeper: Timekeeper,
     folder: Folder,
     scope: Scope,
     pid_namespace: u64,
@@ -35,6 +37,7 @@ impl Coordinator {
         let mut store = Store::open(home)?;
         let mut node = Node::new(config.declared.clone(), home.system);
         node.restore(store.load()?);
+        let timekeeper = Timekeeper::start(home.hang_bell()?).map_err(|error| format!("cannot start handing out turns: {error}"))?;
         let mut this = Self {
             node,
             config,
@@ -42,6 +45,7 @@ impl Coordinator {
             sampler,
             usage: Usage::default(),
             store,
+            timekeeper,
             folder: home.folder.clone(),
             scope: if home.system {
                 Scope::System
@@ -96,6 +100,7 @@ impl Coordinator {
     fn settle(&mut self) {
         self.unsaved |= std::mem::take(&mut self.roster.changed);
         self.roster.publish(&self.node);
+        self.timekeeper.follow(&self.node, &self.roster);
     }
 
     fn find(&mut self, id: &AppId) -> Result<(), String> {
@@ -182,6 +187,9 @@ impl Coordinator {
                 .get(id)
                 .map(|app| app.processes(self.pid_namespace));
             let processes = processes.unwrap_or_default();
+            for binding in &mut report.bindings {
+                binding.time = self.timekeeper.share(id, binding.gpu).map(Into::into);
+            }
             report.processes = processes.len();
             report.pids = processes
                 .iter()

@@ -12,7 +12,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -168,16 +168,25 @@ impl Home {
             if self.system {
                 fs::set_permissions(path, Permissions::from_mode(0o1777))?;
             }
-            // The umask gives the socket its mode from the first moment.
-            let mask = rustix::fs::Mode::from_raw_mode(if self.system { 0o111 } else { 0o177 });
-            let before = rustix::process::umask(mask);
-            let listener = in_place(&socket, || {
-                self.folder.with_socket(|path| UnixListener::bind(path))
-            });
-            rustix::process::umask(before);
-            listener
+            self.bind(&socket, || self.folder.with_socket(|path| UnixListener::bind(path)))
         };
         open().map_err(cannot("listen on", &socket, FIX))
+    }
+
+    /// The socket on which apps say that they have work.
+    pub fn hang_bell(&self) -> Result<UnixDatagram, String> {
+        let bell = self.folder.bell();
+        self.bind(&bell, || self.folder.with_bell(|path| UnixDatagram::bind(path)))
+            .map_err(cannot("listen on", &bell, FIX))
+    }
+
+    fn bind<T>(&self, path: &Path, bind: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        // The umask gives the socket its mode from the first moment.
+        let mask = rustix::fs::Mode::from_raw_mode(if self.system { 0o111 } else { 0o177 });
+        let before = rustix::process::umask(mask);
+        let socket = in_place(path, bind);
+        rustix::process::umask(before);
+        socket
     }
 
     pub fn new_log(&self) -> io::Result<File> {
@@ -195,6 +204,7 @@ impl Home {
     pub fn close_doors(&self) {
         if self.is_intact() {
             let _ = fs::remove_file(self.folder.socket());
+            let _ = fs::remove_file(self.folder.bell());
         }
     }
 }

@@ -1,7 +1,8 @@
 //! The daemon: it feeds the policy with events, and carries out its decisions.
 //!
 //! One thread serves all connections, and each operation runs to its end without a pause, so
-//! placing and reserving are one step. NVML has a thread of its own, since it can hang.
+//! placing and reserving are one step. NVML has a thread of its own, since it can hang, and so
+//! have the turns.
 
 mod attachment;
 mod background;
@@ -15,6 +16,7 @@ mod roster;
 mod sampler;
 mod server;
 mod store;
+mod timekeeper;
 mod usage;
 mod watch;
 

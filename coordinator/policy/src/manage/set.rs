@@ -33,6 +33,14 @@ impl Edit<'_> {
             self.check(&self.gpus(), change.memory.is_some())?;
             self.check_unbound()?;
         }
+        let (node, id) = (self.trial.node, self.trial.id);
+        if change.priority.is_some() && node.lacks_grant(id, &self.app) {
+            if !self.caller.admin {
+                refuse!("{}", node.how_to_grant(id));
+            }
+            // An admin's own app needs its grant on record too.
+            self.app.kept.admin.priority = change.priority;
+        }
         Ok(self.report(change))
     }
 
@@ -190,9 +198,9 @@ impl Edit<'_> {
         let group = |group: &_| gpushare_protocol::text::Plain(&format!("{group}")).to_string();
         tell("group", change.group.as_ref().map(group), when);
         tell("wait", change.wait.map(|v| v.to_string()), next);
-        tell("weight", change.weight.map(|v| v.to_string()), idle);
-        tell("compute", change.compute.map(|v| v.to_string()), idle);
-        tell("priority", change.priority.map(|v| v.to_string()), idle);
+        tell("weight", change.weight.map(|v| v.to_string()), when);
+        tell("compute", change.compute.map(|v| v.to_string()), when);
+        tell("priority", change.priority.map(|v| v.to_string()), when);
         tell("reuse", change.reuse.map(|v| v.to_string()), idle);
         lines
     }

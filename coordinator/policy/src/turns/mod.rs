@@ -1,0 +1,115 @@
+//! Who may submit work to a GPU, and when.
+//!
+//! Each app on a GPU has a *credit*: the GPU time that its share has earned it, less what it got.
+//! The app with the most credit holds the turn for a slice, and the others that want the GPU are
+//! held at their gates. Nobody waits for work to drain. What an app has queued runs on and is
+//! charged, so an overrun becomes a debt. Credits sum to zero, and an idle app's melts away.
+//!
+//! [`Turns`] is given the time and what each app reports, and answers with [`Order`]s.
+
+mod arena;
+mod claims;
+mod member;
+mod shares;
+#[cfg(test)]
+mod tests;
+
+use arena::Arena;
+use gpushare_protocol::segment::Change;
+use gpushare_protocol::settings::{Compute, Priority, Weight};
+use gpushare_protocol::uuid::Uuid;
+use std::collections::BTreeMap;
+
+/// Microseconds, on any steady clock.
+pub type Micros = u64;
+
+/// One run of an app.
+pub type Key = u64;
+
+/// An app's claim on GPU time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// Time is divided among users first.
+    pub user: u32,
+    pub weight: Weight,
+    pub cap: Compute,
+    pub priority: Priority,
+}
+
+/// What an app's processes report on one GPU. Any values are safe.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sample {
+    /// For how long they have had work on the GPU since the last sample, added up.
+    pub busy: Micros,
+    /// How many have work on it now.
+    pub running: u32,
+    pub is_waiting: bool,
+}
+
+/// What an app is to be told about one GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Order {
+    /// Whether it must report and keep its queues short. An app that is alone need not.
+    pub is_paced: bool,
+    pub is_held: bool,
+    /// What it is to ring the bell for.
+    pub notify: Option<Change>,
+}
+
+/// An app's part of one GPU's time, from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share {
+    /// What its terms come to, beside the apps that are using the GPU.
+    pub asked: f64,
+    /// Over the last few seconds. `None` while it is not paced, and so not measured.
+    pub received: Option<f64>,
+}
+
+/// The turns on all of a node's GPUs.
+#[derive(Default)]
+pub struct Turns {
+    arenas: BTreeMap<Uuid, Arena>,
+}
+
+impl Turns {
+    /// Says who is bound to a GPU. Where it is not `time_sliced`, only caps hold anybody back.
+    pub fn seat(&mut self, gpu: Uuid, time_sliced: bool, apps: BTreeMap<Key, Terms>, now: Micros) {
+        self.arenas
+            .entry(gpu)
+            .or_default()
+            .seat(time_sliced, apps, now);
+    }
+
+    /// An app has rung the bell.
+    pub fn wake(&mut self, gpu: Uuid, app: Key, now: Micros) {
+        self.arenas
+            .entry(gpu)
+            .and_modify(|arena| arena.wake(app, now));
+    }
+
+    /// Whether [`Self::step`] is due again within a millisecond. If not, it can wait for the bell.
+    pub fn is_watching(&self) -> bool {
+        self.arenas.values().any(Arena::is_watching)
+    }
+
+    /// Charges what the watched apps report, and decides. `tell` gets every order that has changed
+    /// or needs renewing.
+    pub fn step(
+        &mut self,
+        now: Micros,
+        mut read: impl FnMut(Uuid, Key) -> Sample,
+        mut tell: impl FnMut(Uuid, Key, Order),
+    ) {
+        let mut holders = Vec::new();
+        for (gpu, arena) in &mut self.arenas {
+            holders.extend(arena.step(now, |app| read(*gpu, app)));
+        }
+        for (gpu, arena) in &mut self.arenas {
+            arena.give_orders(now, &holders, |app, order| tell(*gpu, app, order));
+        }
+    }
+
+    pub fn share(&self, gpu: Uuid, app: Key, now: Micros) -> Option<Share> {
+        self.arenas.get(&gpu)?.share(app, now)
+    }
+}

@@ -1,0 +1,409 @@
+//! The policy in virtual time, against a model of apps on a GPU that goes round them.
+
+use super::shares::{CLASS_MINIMUM, share};
+use super::*;
+use proptest::{prelude::*, test_runner::RngSeed};
+
+const GPU: Uuid = Uuid(1);
+const MS: Micros = 1000;
+const SECOND: Micros = 1000 * MS;
+/// The model's step, the hardware's time slice, and the shim's window.
+const GRAIN: Micros = 250;
+const HARDWARE_SLICE: Micros = 2 * MS;
+const WINDOW: Micros = 3 * MS;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Health {
+    Well,
+    /// Its threads are frozen, and its reports with them.
+    Stopped,
+    /// It claims to be waiting or working, and submits nothing.
+    Lying,
+    Gone,
+}
+
+#[derive(Clone, Debug)]
+struct App {
+    terms: Terms,
+    kernel: Micros,
+    /// How long it rests after each kernel has finished; 0 if it saturates the GPU.
+    rest: Micros,
+    health: Health,
+    ready_at: Micros,
+    queued: Micros,
+    report: Sample,
+    order: Order,
+    had: Micros,
+}
+
+fn app(weight: u32, kernel: Micros) -> App {
+    let terms = Terms {
+        user: 0,
+        weight: Weight(weight),
+        cap: Compute::NONE,
+        priority: Priority::Normal,
+    };
+    let (report, order) = Default::default();
+    App {
+        terms,
+        kernel,
+        rest: 0,
+        health: Health::Well,
+        ready_at: 0,
+        queued: 0,
+        report,
+        order,
+        had: 0,
+    }
+}
+
+impl App {
+    fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    /// Submits what it can, and reports.
+    fn act(&mut self, now: Micros) {
+        let window = if self.rest > 0 { 1 } else { WINDOW };
+        let wants = |app: &Self| now >= app.ready_at && app.queued < window;
+        match self.health {
+            Health::Well => {
+                while wants(self) && !self.order.is_held {
+                    self.queued += self.kernel;
+                }
+                self.report.is_waiting = wants(self);
+                self.report.running = (self.queued > 0).into();
+                self.report.busy += if self.queued > 0 && self.order.is_paced {
+                    GRAIN
+                } else {
+                    0
+                };
+            }
+            Health::Lying => {
+                self.report = Sample {
+                    busy: 1,
+                    running: 0,
+                    is_waiting: true,
+                }
+            }
+            Health::Stopped | Health::Gone => {}
+        }
+    }
+}
+
+struct Model {
+    turns: Turns,
+    apps: Vec<App>,
+    is_time_sliced: bool,
+    now: Micros,
+    /// Whose work the GPU is running, and until when at most.
+    on_gpu: (usize, Micros),
+}
+
+impl Model {
+    fn new(apps: impl Into<Vec<App>>) -> Self {
+        Self {
+            turns: Turns::default(),
+            apps: apps.into(),
+            is_time_sliced: true,
+            now: 0,
+            on_gpu: (0, 0),
+        }
+    }
+
+    /// Runs for `time`, and gives each app's part of it.
+    fn run(&mut self, time: Micros) -> Vec<f64> {
+        let present = self
+            .apps
+            .iter()
+            .zip(0..)
+            .filter(|(app, _)| app.health != Health::Gone);
+        let seated = present.map(|(app, key)| (key, app.terms)).collect();
+        self.turns.seat(GPU, self.is_time_sliced, seated, self.now);
+        self.apps.iter_mut().for_each(|app| app.had = 0);
+        for _ in 0..time / GRAIN {
+            self.coordinate();
+            self.apps.iter_mut().for_each(|app| app.act(self.now));
+            self.compute();
+            self.now += GRAIN;
+        }
+        self.apps
+            .iter()
+            .map(|app| app.had as f64 / time as f64)
+            .collect()
+    }
+
+    fn coordinate(&mut self) {
+        let mut has_rung = false;
+        for (app, key) in self.apps.iter_mut().zip(0..) {
+            let is_active = app.report.running > 0 || app.report.is_waiting;
+            let change = if is_active {
+                Change::Woke
+            } else {
+                Change::Idled
+            };
+            if app.health != Health::Stopped && app.order.notify.take_if(|n| *n == change).is_some()
+            {
+                self.turns.wake(GPU, key, self.now);
+                has_rung = true;
+            }
+        }
+        if has_rung || self.now.is_multiple_of(MS) {
+            let mut orders = Vec::new();
+            let read = |_, key| {
+                let report = &mut self.apps[key as usize].report;
+                Sample {
+                    busy: std::mem::take(&mut report.busy),
+                    ..*report
+                }
+            };
+            self.turns
+                .step(self.now, read, |_, key, order| orders.push((key, order)));
+            orders
+                .into_iter()
+                .for_each(|(key, order)| self.apps[key as usize].order = order);
+        }
+    }
+
+    fn compute(&mut self) {
+        let has_work = |app: &App| app.queued > 0 && app.health != Health::Gone;
+        let (last, until) = self.on_gpu;
+        if self.now >= until || !has_work(&self.apps[last]) {
+            let mut round = (1..=self.apps.len()).map(|step| (last + step) % self.apps.len());
+            let Some(next) = round.find(|index| has_work(&self.apps[*index])) else {
+                return;
+            };
+            self.on_gpu = (next, self.now + HARDWARE_SLICE);
+        }
+        let app = &mut self.apps[self.on_gpu.0];
+        app.queued = app.queued.saturating_sub(GRAIN);
+        app.had += GRAIN;
+        app.ready_at = self.now + GRAIN + app.rest;
+        if app.rest == 0 || app.queued > 0 {
+            app.ready_at = 0;
+        }
+    }
+}
+
+#[track_caller]
+fn assert_near(got: &[f64], wanted: &[f64], points: f64) {
+    let is_near = got
+        .iter()
+        .zip(wanted)
+        .all(|(got, wanted)| (got - wanted).abs() <= points / 100.0);
+    assert!(is_near, "got {got:.3?}, wanted {wanted:.3?}");
+}
+
+fn fair_shares(apps: &[App]) -> Vec<f64> {
+    let well = || {
+        apps.iter()
+            .enumerate()
+            .filter(|(_, app)| app.health == Health::Well)
+    };
+    let of = |(index, app): (usize, &App)| {
+        let others = well()
+            .filter(|(other, _)| *other != index)
+            .map(|(_, other)| &other.terms);
+        if app.health == Health::Well {
+            share(&app.terms, others)
+        } else {
+            0.0
+        }
+    };
+    apps.iter().enumerate().map(of).collect()
+}
+
+#[test]
+fn time_goes_by_class_then_user_then_weight() {
+    let of_user = |user, weight| app(weight, MS).with(|app| app.terms.user = user);
+    let low = app(9000, MS).with(|app| app.terms.priority = Priority::Low);
+    let mut model = Model::new([of_user(1, 100), of_user(1, 300), of_user(2, 1), low]);
+    assert_near(
+        &model.run(10 * SECOND),
+        &[0.11875, 0.35625, 0.475, CLASS_MINIMUM],
+        1.0,
+    );
+}
+
+#[test]
+fn a_lone_app_is_not_paced_or_watched() {
+    let mut model = Model::new([app(100, MS)]);
+    assert_eq!(model.run(SECOND), [1.0]);
+    assert_eq!(
+        (model.apps[0].order, model.turns.is_watching()),
+        (Order::default(), false)
+    );
+}
+
+#[test]
+fn the_contest_ends_when_rivals_idle_and_resumes_when_one_wakes() {
+    let mut model = Model::new([
+        app(100, MS),
+        app(300, MS).with(|app| app.ready_at = 3 * SECOND),
+    ]);
+    model.run(3 * SECOND - MS);
+    assert!(!model.apps[0].order.is_paced && !model.turns.is_watching());
+    // Its idle time has earned it nothing.
+    assert_near(&model.run(SECOND), &[0.25, 0.75], 3.0);
+}
+
+#[test]
+fn a_backlog_runs_on_beside_a_newcomer_and_is_paid_back() {
+    let mut model = Model::new([app(100, MS).with(|app| app.queued = SECOND), app(300, MS)]);
+    assert_near(&model.run(2 * SECOND), &[0.5, 0.5], 1.0);
+    assert_near(&model.run(2 * SECOND), &[0.0, 1.0], 2.0);
+    assert_near(&model.run(2 * SECOND), &[0.25, 0.75], 2.0);
+}
+
+#[test]
+fn what_a_cap_leaves_goes_to_the_others_in_every_mode() {
+    for is_time_sliced in [true, false] {
+        let mut model = Model::new([
+            app(900, MS).with(|app| app.terms.cap = Compute(20)),
+            app(100, MS),
+        ]);
+        model.is_time_sliced = is_time_sliced;
+        assert_near(&model.run(10 * SECOND), &[0.2, 0.8], 1.0);
+    }
+}
+
+#[test]
+fn weights_do_nothing_outside_time_slicing() {
+    let mut model = Model::new([app(900, MS), app(100, MS)]);
+    model.is_time_sliced = false;
+    assert_near(&model.run(SECOND), &[0.5, 0.5], 1.0);
+    assert!(model.apps.iter().all(|app| !app.order.is_paced));
+}
+
+#[test]
+fn bursty_apps_lose_no_throughput() {
+    for count in [2, 5, 8] {
+        let apps = vec![app(100, 2 * MS).with(|app| app.rest = 8 * MS); count];
+        let mut bare = Model::new(apps.clone());
+        bare.is_time_sliced = false;
+        let [shared, bare] =
+            [Model::new(apps), bare].map(|mut m| m.run(SECOND).iter().sum::<f64>());
+        assert!(
+            shared >= 0.99 * bare,
+            "{count} apps: {shared} against {bare}"
+        );
+    }
+}
+
+#[test]
+fn a_high_priority_request_waits_for_one_window_at_most() {
+    let server =
+        app(100, 20 * MS).with(|app| (app.rest, app.terms.priority) = (80 * MS, Priority::High));
+    let got = Model::new([server, app(10_000, MS)]).run(10 * SECOND);
+    assert!(got[0] >= 20.0 / 105.0 && got[0] + got[1] > 0.98, "{got:?}");
+}
+
+#[test]
+fn an_app_on_two_gpus_gets_its_turns_on_both_at_once() {
+    let (gpus, mut turns) = ([Uuid(1), Uuid(2)], Turns::default());
+    for gpu in gpus {
+        turns.seat(
+            gpu,
+            true,
+            [(0, app(100, MS).terms), (1, app(100, MS).terms)].into(),
+            0,
+        );
+        (0..2).for_each(|key| turns.wake(gpu, key, 0));
+    }
+    let mut held = BTreeMap::new();
+    for now in (MS..SECOND).step_by(MS as usize) {
+        let before = held.clone();
+        // Each app runs a little faster on one GPU, so that the turns would drift apart.
+        let read = |gpu: Uuid, key| match before.get(&(gpu, key)) {
+            Some(true) => Sample {
+                is_waiting: true,
+                ..Sample::default()
+            },
+            _ => Sample {
+                busy: 900 + (gpu.0 as u64 + key) % 2 * 50,
+                running: 1,
+                is_waiting: false,
+            },
+        };
+        turns.step(now, read, |gpu, key, order| {
+            _ = held.insert((gpu, key), order.is_held)
+        });
+        assert!(
+            (0..2).any(|key| gpus.iter().all(|gpu| !held[&(*gpu, key)])),
+            "at {now}"
+        );
+    }
+}
+
+fn any_apps() -> impl Strategy<Value = Vec<App>> {
+    let kernel = prop::sample::select(vec![GRAIN, MS, 5 * MS, 20 * MS, 50 * MS]);
+    prop::collection::vec(
+        (100..=1000u32, kernel).prop_map(|(weight, kernel)| app(weight, kernel)),
+        2..=8,
+    )
+}
+
+fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        failure_persistence: None,
+        max_shrink_iters: 20,
+        cases,
+        rng_seed: RngSeed::Fixed(5),
+        ..Default::default()
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(100))]
+
+    #[test]
+    fn shares_follow_weights_whatever_the_kernels(apps in any_apps()) {
+        let (wanted, got) = (fair_shares(&apps), Model::new(apps).run(10 * SECOND));
+        assert_near(&got, &wanted, 2.0);
+        prop_assert!(got.iter().sum::<f64>() > 0.995);
+    }
+
+    #[test]
+    fn a_cap_holds_on_an_idle_gpu(cap in 1..100u32, apps in any_apps()) {
+        let mut model = Model::new([apps[0].clone().with(|app| app.terms.cap = Compute(cap))]);
+        assert_near(&model.run(10 * SECOND), &[f64::from(cap) / 100.0], 1.0);
+    }
+
+    #[test]
+    fn a_liar_wastes_no_more_than_twice_its_share(mut apps in any_apps()) {
+        let most = 2.0 * fair_shares(&apps)[0] + 0.02;
+        apps[0].health = Health::Lying;
+        prop_assert!(Model::new(apps).run(3 * SECOND).iter().sum::<f64>() >= 1.0 - most);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(2000))]
+
+    /// Apps are stopped, resumed, killed and reweighted, and the daemon restarts.
+    #[test]
+    fn no_crash_leaves_the_gpu_idle_while_somebody_wants_it(
+        apps in any_apps(),
+        events in prop::collection::vec((any::<usize>(), 0..5, 30..150u64), 1..6),
+    ) {
+        let mut model = Model::new(apps);
+        for (pick, event, milliseconds) in events {
+            let count = model.apps.len();
+            let app = &mut model.apps[pick % count];
+            match event {
+                0 => app.health = Health::Stopped,
+                1 => app.health = Health::Well,
+                2 => (app.health, app.queued) = (Health::Gone, 0),
+                3 => app.terms.weight = Weight(1 + pick as u32 % 10_000),
+                _ => model.turns = Turns::default(),
+            }
+            let busy = model.run(milliseconds * MS).iter().sum::<f64>();
+            let stopped = model.apps.iter().filter(|app| app.health == Health::Stopped).count();
+            if model.apps.iter().any(|app| app.health == Health::Well) {
+                let idle_ms = (1.0 - busy) * milliseconds as f64;
+                prop_assert!(idle_ms <= 2.0 + 12.0 * stopped as f64, "idle for {idle_ms} ms");
+            }
+        }
+    }
+}

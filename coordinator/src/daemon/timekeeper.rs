@@ -1,0 +1,274 @@
+//! The thread that hands out turns: it carries reports from the segments to the policy, and the
+//! policy's orders back. It has a thread of its own so that no command can hold up a GPU.
+
+use super::guard::touching;
+use super::roster::Roster;
+use gpushare_policy::turns::{Key, Micros, Order, Sample, Share, Turns};
+use gpushare_policy::{AppId, Node};
+use gpushare_protocol::segment::{Activity, Segment};
+use gpushare_protocol::{MAX_GPUS, uuid::Uuid};
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use std::collections::{BTreeMap, HashMap};
+use std::os::{fd::OwnedFd, unix::net::UnixDatagram};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+/// How often active apps are sampled.
+const TICK: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 1_000_000,
+};
+/// The pause after a round, and the most rings taken in one, so that ringing cannot hog the daemon.
+const REST: Duration = Duration::from_micros(20);
+const MAX_RINGS: usize = 256;
+/// A process whose report has stood still for this long is stopped, whatever the report says.
+const STALE: Micros = 10_000;
+
+/// A running app.
+struct Player {
+    segment: Arc<Segment>,
+    seats: Vec<Seat>,
+}
+
+struct Seat {
+    gpu: Uuid,
+    /// The GPU's place in the segment's table.
+    entry: usize,
+    /// Each slot's last report, and when that changed.
+    reports: Vec<(Activity, Micros)>,
+}
+
+impl Seat {
+    fn read(&mut self, segment: &Segment, now: Micros) -> Sample {
+        let slots = segment.slots().used();
+        self.reports.resize(slots.len(), Default::default());
+        let mut sample = Sample::default();
+        for (slot, (last, changed_at)) in slots.iter().zip(&mut self.reports) {
+            let report = Activity::load(&slot.gpus[self.entry].activity);
+            sample.busy = sample
+                .busy
+                .saturating_add(report.busy_us.saturating_sub(last.busy_us));
+            if report != std::mem::replace(last, report) {
+                *changed_at = now;
+            }
+            if slot.is_live() {
+                sample.running += u32::from(report.is_busy && now - *changed_at <= STALE);
+                sample.is_waiting |= report.is_waiting;
+            }
+        }
+        sample
+    }
+}
+
+fn write(segment: &Segment, key: Key, entry: usize, order: Order) {
+    let turn = &segment.layout().gpus[entry].turn;
+    turn.want(order.notify, (key as usize * MAX_GPUS + entry) as u32);
+    turn.set_held(order.is_held);
+    segment.layout().paced.set_bit(entry, order.is_paced);
+}
+
+struct Table {
+    turns: Turns,
+    players: HashMap<Key, Player>,
+    epoch: Instant,
+}
+
+impl Table {
+    fn now(&self) -> Micros {
+        self.epoch.elapsed().as_micros() as Micros
+    }
+
+    fn ring(&mut self, ticket: u32) {
+        let (key, entry) = (
+            Key::from(ticket) / MAX_GPUS as Key,
+            ticket as usize % MAX_GPUS,
+        );
+        let seats = self
+            .players
+            .get(&key)
+            .map_or(&[][..], |player| &player.seats);
+        if let Some(seat) = seats.iter().find(|seat| seat.entry == entry) {
+            self.turns.wake(seat.gpu, key, self.now());
+        }
+    }
+
+    fn step(&mut self) {
+        let now = self.now();
+        let players = std::cell::RefCell::new(&mut self.players);
+        let at = |gpu, key, visit: &mut dyn FnMut(&Segment, &mut Seat)| {
+            if let Some(Player { segment, seats }) = players.borrow_mut().get_mut(&key)
+                && let Some(seat) = seats.iter_mut().find(|seat| seat.gpu == gpu)
+            {
+                visit(segment, seat);
+            }
+        };
+        let read = |gpu, key| {
+            let mut sample = Sample::default();
+            at(gpu, key, &mut |segment, seat| {
+                sample = seat.read(segment, now)
+            });
+            sample
+        };
+        let tell = |gpu, key, order| {
+            at(gpu, key, &mut |segment, seat| {
+                write(segment, key, seat.entry, order)
+            })
+        };
+        touching(|| self.turns.step(now, read, tell));
+    }
+}
+
+pub struct Timekeeper {
+    table: Arc<Mutex<Table>>,
+    /// Tells the thread that there may be something to watch.
+    nudge: Arc<OwnedFd>,
+    /// Each running app's number, which is small enough for a ticket.
+    keys: HashMap<AppId, Key>,
+    last_key: Key,
+}
+
+impl Timekeeper {
+    pub fn start(bell: UnixDatagram) -> io::Result<Self> {
+        let table = Table {
+            turns: Turns::default(),
+            players: HashMap::new(),
+            epoch: Instant::now(),
+        };
+        let nudge = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let (table, nudge) = (Arc::new(Mutex::new(table)), Arc::new(nudge));
+        bell.set_nonblocking(true)?;
+        let shared = (table.clone(), nudge.clone());
+        thread::Builder::new()
+            .name("turns".into())
+            .spawn(move || keep_time(&shared.0, &bell, &shared.1))?;
+        Ok(Self {
+            table,
+            nudge,
+            keys: HashMap::new(),
+            last_key: 0,
+        })
+    }
+
+    /// Follows the node's apps and their terms. Their segments say so when it returns.
+    pub fn follow(&mut self, node: &Node, roster: &Roster) {
+        let table = &mut *self.table.lock();
+        let now = table.now();
+        let mut seated: BTreeMap<Uuid, BTreeMap<_, _>> = BTreeMap::new();
+        self.keys.retain(|id, key| {
+            let is_same_run = |segment| Arc::ptr_eq(segment, &table.players[key].segment);
+            let runs_on = roster
+                .apps
+                .get(id)
+                .is_some_and(|app| is_same_run(app.segment()));
+            runs_on || table.players.remove(key).is_none()
+        });
+        for (id, terms, gpus) in node.claims() {
+            let Some(segment) = roster.apps.get(id).map(|app| app.segment()) else {
+                continue;
+            };
+            let key = self.keys.get(id).copied().unwrap_or_else(|| {
+                let mut keys =
+                    (1..).map(|step| (self.last_key + step) % (u32::MAX as Key / MAX_GPUS as Key));
+                self.last_key = keys
+                    .find(|key| !table.players.contains_key(key))
+                    .unwrap_or_default();
+                // An earlier daemon may have left orders.
+                touching(|| {
+                    (0..MAX_GPUS).for_each(|entry| write(segment, 0, entry, Order::default()))
+                });
+                self.keys.insert(id.clone(), self.last_key);
+                self.last_key
+            });
+            let new = || Player {
+                segment: segment.clone(),
+                seats: Vec::new(),
+            };
+            let player = table.players.entry(key).or_insert_with(new);
+            touching(|| player.sit(gpus.collect(), now));
+            for seat in &player.seats {
+                seated.entry(seat.gpu).or_default().insert(key, terms);
+            }
+        }
+        for (gpu, is_time_sliced) in node.time_sliced() {
+            table.turns.seat(
+                gpu,
+                is_time_sliced,
+                seated.remove(&gpu).unwrap_or_default(),
+                now,
+            );
+        }
+        table.step();
+        if table.turns.is_watching() {
+            let _ = rustix::io::write(&self.nudge, &1u64.to_ne_bytes());
+        }
+    }
+
+    pub fn share(&self, id: &AppId, gpu: Uuid) -> Option<Share> {
+        let table = self.table.lock();
+        table.turns.share(gpu, *self.keys.get(id)?, table.now())
+    }
+}
+
+impl Player {
+    /// Makes `gpus` its seats.
+    fn sit(&mut self, gpus: Vec<Uuid>, now: Micros) {
+        for seat in self.seats.extract_if(.., |seat| !gpus.contains(&seat.gpu)) {
+            write(&self.segment, 0, seat.entry, Order::default());
+        }
+        for gpu in gpus {
+            if !self.seats.iter().any(|seat| seat.gpu == gpu)
+                && let Some(entry) = self.segment.layout().find(gpu)
+            {
+                let mut seat = Seat {
+                    gpu,
+                    entry,
+                    reports: Vec::new(),
+                };
+                // What it did before is not this daemon's to charge.
+                seat.read(&self.segment, now);
+                self.seats.push(seat);
+            }
+        }
+    }
+}
+
+/// A daemon that stops opens every gate, so that nobody waits for a lease to run out.
+impl Drop for Timekeeper {
+    fn drop(&mut self) {
+        for (_, mut player) in self.table.lock().players.drain() {
+            touching(|| player.sit(Vec::new(), 0));
+        }
+    }
+}
+
+fn keep_time(table: &Mutex<Table>, bell: &UnixDatagram, nudge: &OwnedFd) {
+    let mut is_watching = false;
+    loop {
+        let mut sources = [
+            PollFd::new(bell, PollFlags::IN),
+            PollFd::new(nudge, PollFlags::IN),
+        ];
+        let _ = poll(&mut sources, is_watching.then_some(&TICK));
+        let [has_rung, was_nudged] = sources.map(|source| !source.revents().is_empty());
+        if was_nudged {
+            let _ = rustix::io::read(nudge, &mut [0; 8]);
+        }
+        let mut table = table.lock();
+        let mut ticket = [0; 4];
+        for _ in 0..if has_rung { MAX_RINGS } else { 0 } {
+            match bell.recv(&mut ticket) {
+                Ok(4) => table.ring(u32::from_ne_bytes(ticket)),
+                Ok(_) => {}
+                Err(_) => break,
+            }
+        }
+        table.step();
+        is_watching = table.turns.is_watching();
+        drop(table);
+        if has_rung {
+            thread::sleep(REST);
+        }
+    }
+}
