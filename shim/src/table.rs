@@ -71,8 +71,6 @@ hooks! {
     cuMemPoolDestroy(handle: Handle) => notes pool::destroy(handle);
     cuMemPoolTrimTo(handle: Handle, keep: u64) => notes pool::may_shrink();
     cuDeviceGraphMemTrim(device: i32) => notes pool::may_shrink();
-    cuStreamDestroy(stream: Handle) => notes pool::destroy_stream(stream);
-    cuStreamDestroy_v2(stream: Handle) => notes pool::destroy_stream(stream);
     cuCtxSynchronize() => notes pool::may_shrink();
     cuCtxSynchronize_v2(handle: Handle) => notes pool::may_shrink();
     cuEventSynchronize(event: Handle) => notes pool::may_shrink();

@@ -1,5 +1,6 @@
 //! One of the process's CUDA devices.
 
+use super::Fences;
 use crate::driver::cuda::Card;
 use crate::hooks::context::Contexts;
 use crate::process::Mutex;
@@ -19,6 +20,7 @@ pub struct Device {
     /// This process's published figures.
     pub figures: &'static Figures,
     pub contexts: Mutex<Contexts>,
+    pub fences: Mutex<Fences>,
     /// The card's free memory plus this process's count, at the last `cuMemGetInfo`. While the
     /// sum stays the same, nothing has changed that the shim did not see.
     pub balance: AtomicU64,
@@ -41,6 +43,7 @@ impl Device {
             terms: &layout.gpus[entry],
             figures: &slot.gpus[entry],
             contexts: Mutex::default(),
+            fences: Mutex::default(),
             balance: AtomicU64::new(u64::MAX),
         })
     }

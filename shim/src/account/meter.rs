@@ -4,10 +4,9 @@
 
 use super::{Bid, Device, Kind};
 use crate::driver::{nvml::Nvml, types::NvmlProcess};
-use crate::process::fork;
-use crate::{log, session::Session};
-use gpushare_protocol::{PAGE, settings::LogLevel};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use crate::process::{Mutex, fork};
+use crate::session::Session;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 /// The inode of the host's pid namespace, which is the same on every Linux.
@@ -16,6 +15,9 @@ const HOST_NAMESPACE: u64 = 0xEFFF_FFFC;
 pub struct Meter {
     nvml: Option<&'static Nvml>,
     pub(super) watching: AtomicBool,
+    pub(super) probes_left: AtomicU32,
+    /// The pids that NVML listed before this process had anything on the GPU.
+    pub(super) strangers: Mutex<Vec<u32>>,
     born: Instant,
     /// The time spent on readings that could have waited, in microseconds.
     spent: AtomicU64,
@@ -26,6 +28,8 @@ impl Meter {
         Self {
             nvml,
             watching: false.into(),
+            probes_left: super::probe::PROBES.into(),
+            strangers: Mutex::default(),
             born: Instant::now(),
             spent: 0.into(),
         }
@@ -40,24 +44,26 @@ impl Meter {
         self.nvml.is_some()
     }
 
-    fn processes(&self, device: &Device) -> Option<Vec<NvmlProcess>> {
-        fork::unless_paused(|| self.nvml?.processes(device.uuid))?
+    pub(super) fn processes(&self, device: &Device) -> Option<Vec<NvmlProcess>> {
+        fork::between_forks(|| self.nvml?.processes(device.uuid))?
     }
 
     /// Runs a reading that the watcher would take later anyway, unless such readings have already
     /// cost a twentieth of the process's time. A program may load thousands of modules in a row.
-    pub fn if_affordable(&self, reading: impl FnOnce()) {
+    pub fn if_affordable(&self, reading: impl FnOnce()) -> bool {
         let allowed = Duration::from_millis(200) + self.born.elapsed() / 20;
-        if Duration::from_micros(self.spent.load(Relaxed)) < allowed {
+        let is_affordable = Duration::from_micros(self.spent.load(Relaxed)) < allowed;
+        if is_affordable {
             let began = Instant::now();
             reading();
             self.spent
                 .fetch_add(began.elapsed().as_micros() as u64, Relaxed);
         }
+        is_affordable
     }
 }
 
-fn used_by(processes: &[NvmlProcess], pid: u32) -> Option<u64> {
+pub(super) fn used_by(processes: &[NvmlProcess], pid: u32) -> Option<u64> {
     processes
         .iter()
         .find(|process| process.pid == pid)
@@ -66,7 +72,7 @@ fn used_by(processes: &[NvmlProcess], pid: u32) -> Option<u64> {
 
 impl Session {
     /// NVML's figure for this process: `Some(None)` if it is not on the GPU at all.
-    fn figure(&self, device: &Device) -> Option<Option<u64>> {
+    pub(super) fn figure(&self, device: &Device) -> Option<Option<u64>> {
         let mut pid = self.slot.nvml_pid.load(Relaxed);
         if pid == 0 && self.slot.pid_namespace.load(Relaxed) != HOST_NAMESPACE {
             return None;
@@ -79,61 +85,23 @@ impl Session {
         Some(used_by(&processes, pid)).filter(|used| *used != Some(u64::MAX))
     }
 
-    /// Whether the process has yet to find itself in NVML's list.
-    pub fn needs_probe(&self, device: &Device) -> bool {
-        self.meter.has_nvml()
-            && self.figure(device).is_none()
-            && self.slot.nvml_pid.load(Relaxed) == 0
-    }
-
-    /// Finds this process in NVML's list when its own pid may mean nothing there. It takes and
-    /// frees a few pages in the current context, which must be new and idle, and looks for the one
-    /// entry that follows each time.
-    pub fn probe(&self, device: &Device) {
-        let mut suspects: Option<Vec<u32>> = None;
-        for _ in 0..8 {
-            let Some(followers) = self.cuda.relaxed(|| self.followers(device)) else {
-                break;
-            };
-            if let Some(suspects) = &mut suspects {
-                suspects.retain(|pid| followers.contains(pid));
-                if let [pid] = suspects[..] {
-                    return self.slot.nvml_pid.store(pid, Relaxed);
-                }
-            }
-            suspects = suspects.filter(|left| !left.is_empty()).or(Some(followers));
+    /// Like [`Self::measure`], for when the figure need not be exact and readings have cost enough.
+    pub fn measure_or_guess(&self, device: &Device, mut bid: Option<Bid>, guess: i64) {
+        let has_quota = device.terms.limit() < device.usable;
+        let mut measure = || _ = self.measure(device, bid.take(), guess);
+        if has_quota {
+            measure();
+        } else if !self.meter.if_affordable(measure) {
+            let mut ledger = self.ledger.lock();
+            let old = ledger.books(device).unseen;
+            ledger.resize(
+                device,
+                Kind::Unseen,
+                old,
+                old.saturating_add_signed(guess),
+                bid,
+            );
         }
-        let line = "NVML does not show this process's memory, so contexts are estimated and \
-                    modules are not counted";
-        log::say(LogLevel::Warn, line);
-    }
-
-    /// The pids whose figures rise and fall with one allocation of a random size.
-    fn followers(&self, device: &Device) -> Option<Vec<u32>> {
-        let has_figure = |process: &NvmlProcess| process.pid != 0 && process.used != u64::MAX;
-        let before = self
-            .meter
-            .processes(device)
-            .filter(|all| all.iter().any(has_figure))?;
-        // With no room for more, one page passes the quota for a moment.
-        let bid = self.try_bid(device, (1 + gpushare_protocol::random() % 8) * PAGE);
-        let bytes = bid.as_ref().map_or(PAGE, Bid::bytes);
-        let address = self.cuda.allocate(bytes)?;
-        let during = self.meter.processes(device);
-        self.cuda.cuMemFree_v2(address);
-        let (during, after) = (during?, self.meter.processes(device)?);
-        let followed = |process: &NvmlProcess| {
-            used_by(&during, process.pid) == process.used.checked_add(bytes)
-                && used_by(&after, process.pid) == Some(process.used)
-        };
-        Some(
-            before
-                .into_iter()
-                .filter(has_figure)
-                .filter(followed)
-                .map(|p| p.pid)
-                .collect(),
-        )
     }
 
     /// Brings a device's unseen memory up to date.

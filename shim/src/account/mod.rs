@@ -7,9 +7,11 @@
 
 mod bid;
 mod device;
+mod fences;
 mod ledger;
 mod meter;
 mod pages;
+mod probe;
 mod refusal;
 mod reserves;
 mod table;
@@ -17,6 +19,8 @@ mod watcher;
 
 pub use bid::{Bid, Need, Purpose, pages_for};
 pub use device::Device;
+pub use fences::Fences;
 pub use ledger::{Block, Kind, Ledger};
 pub use meter::Meter;
+pub use probe::Probe;
 pub use reserves::Reserves;

@@ -7,7 +7,7 @@ use crate::driver::types::Handle;
 use crate::process::Mutex;
 use crate::session::Session;
 use gpushare_protocol::MAX_GPUS;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Handles are reused, and a pool's blocks can outlive it, so pools get numbers of their own.
@@ -39,8 +39,6 @@ struct State {
     loans: FxHashMap<u64, Loan>,
     /// By ordinal: the graph pool's charge, once a graph has allocated there.
     graphs: [Option<u64>; MAX_GPUS],
-    /// Streams with frees that may have finished unnoticed.
-    freeing_streams: FxHashSet<Handle>,
 }
 
 impl State {
@@ -104,16 +102,6 @@ impl Reserves {
         self.state.lock().graphs[device.ordinal as usize].unwrap_or(0)
     }
 
-    /// Notes a stream on which a block has been freed.
-    pub fn note_stream(&self, stream: Handle) {
-        self.state.lock().freeing_streams.insert(stream);
-    }
-
-    /// Call it before a context ends, which takes its streams along.
-    pub fn forget_streams(&self) {
-        self.state.lock().freeing_streams.clear();
-    }
-
     /// Takes a block out before the driver frees it, after which its address may be reused.
     pub fn take_loan(&self, address: u64) -> Option<Loan> {
         self.state.lock().loans.remove(&address)
@@ -162,13 +150,6 @@ impl Session {
         }
         if has_ended {
             state.pools.remove(&loan.pool);
-        }
-    }
-
-    /// Call it before a stream is destroyed.
-    pub fn forget_stream(&self, stream: Handle) {
-        if self.reserves.in_use() && self.reserves.state.lock().freeing_streams.remove(&stream) {
-            self.cuda.notice_if_idle(stream);
         }
     }
 
@@ -238,6 +219,7 @@ impl Session {
 
     /// Gives what is idle in a device's reserves back to the driver.
     pub fn trim_reserves(&self, device: &Device) {
+        self.pass_fences();
         self.visit_reserves(device, true);
     }
 
@@ -247,12 +229,6 @@ impl Session {
         }
         let no_launch = trim.then(|| self.reserves.launching.try_lock()).flatten();
         let state = &mut *self.reserves.state.lock();
-        if trim {
-            // A default stream is another one on each thread or in each context, so it stays.
-            state
-                .freeing_streams
-                .retain(|&stream| !self.cuda.notice_if_idle(stream) || stream <= 2);
-        }
         self.cuda.relaxed(|| {
             for pool in state
                 .pools

@@ -41,6 +41,9 @@ impl Session {
                     .iter()
                     .filter(|device| device.figures.held() > 0)
                 {
+                    if self.needs_probe(device) {
+                        self.probe(device, super::Probe::Background);
+                    }
                     self.measure(device, None, 0);
                 }
             });

@@ -1,6 +1,6 @@
 //! The CUDA calls that the shim makes on its own account.
 
-use super::types::{AllocNode, Array3D, Handle};
+use super::types::{AllocNode, AllocationProperties, Array3D, Handle};
 use super::{Code, OK, check, functions, read};
 use gpushare_protocol::uuid::Uuid;
 use std::time::{Duration, Instant};
@@ -35,6 +35,7 @@ functions! {
     cuMemGetInfo_v2(free: &mut u64, total: &mut u64);
     pub cuMemFree_v2(address: u64);
     pub cuMemFreeAsync(address: u64, stream: Handle);
+    cuMemCreate(handle: &mut u64, bytes: u64, properties: &AllocationProperties, flags: u64);
     pub cuMemRelease(handle: u64);
     cuArray3DCreate_v2(array: &mut Handle, shape: &Array3D<u64>);
     pub cuArrayDestroy(array: Handle);
@@ -55,6 +56,10 @@ functions! {
     cuStreamIsCapturing(stream: Handle, status: &mut i32);
     cuStreamQuery(stream: Handle);
     cuStreamSynchronize(stream: Handle);
+    cuEventCreate(event: &mut Handle, flags: u32);
+    pub cuEventRecord(event: Handle, stream: Handle);
+    pub cuEventQuery(event: Handle);
+    pub cuEventSynchronize(event: Handle);
     cuThreadExchangeStreamCaptureMode(mode: &mut i32);
 }
 
@@ -132,8 +137,26 @@ impl Cuda {
         result
     }
 
-    pub fn allocate(&self, bytes: u64) -> Option<u64> {
-        read(|address| self.cuMemAlloc_v2(address, bytes)).ok()
+    /// Runs `work` while the current context holds so many bytes more.
+    pub fn holding_plain<T>(&self, bytes: u64, work: impl FnOnce() -> T) -> Option<T> {
+        let address = read(|address| self.cuMemAlloc_v2(address, bytes)).ok()?;
+        let result = work();
+        self.cuMemFree_v2(address);
+        Some(result)
+    }
+
+    /// The same with no context.
+    pub fn holding_physical<T>(
+        &self,
+        device: i32,
+        bytes: u64,
+        work: impl FnOnce() -> T,
+    ) -> Option<T> {
+        let properties = AllocationProperties::on(device);
+        let handle = read(|handle| self.cuMemCreate(handle, bytes, &properties, 0)).ok()?;
+        let result = work();
+        self.cuMemRelease(handle);
+        Some(result)
     }
 
     /// Whether the driver turns down an array of this shape even without memory behind it.
@@ -155,28 +178,33 @@ impl Cuda {
         read(|status| self.cuStreamIsCapturing(stream, status)) == Ok(0)
     }
 
-    pub fn stream_device(&self, stream: Handle) -> Option<i32> {
+    /// A stream's context and device.
+    pub fn stream_home(&self, stream: Handle) -> Option<(Handle, i32)> {
         let context = read(|context| self.cuStreamGetCtx(stream, context)).ok()?;
-        self.within(context, || self.current_device())?
+        Some((context, self.within(context, || self.current_device())??))
     }
 
-    /// Waits for a stream, but not for ever: its work may be waiting for this very thread.
+    pub fn new_event(&self, context: Handle) -> Option<Handle> {
+        const DISABLE_TIMING: u32 = 2;
+        self.within(context, || {
+            read(|event| self.cuEventCreate(event, DISABLE_TIMING)).ok()
+        })?
+    }
+
+    /// Waits for the stream of the call under way, but not for ever: its work may be waiting for
+    /// this very thread.
     pub fn drain(&self, stream: Handle) {
         let deadline = Instant::now() + Duration::from_secs(10);
-        while !self.notice_if_idle(stream) && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_micros(200));
-        }
-    }
-
-    /// Synchronises a stream if that takes no time, since a pool lets go only of what the host has
-    /// seen to be idle. `false` if the stream is busy.
-    pub fn notice_if_idle(&self, stream: Handle) -> bool {
-        self.relaxed(
-            || match self.runs(stream).then(|| self.cuStreamQuery(stream)) {
-                Some(OK) => self.cuStreamSynchronize(stream) != NOT_READY,
-                code => code != Some(NOT_READY),
-            },
-        )
+        self.relaxed(|| {
+            while self.cuStreamQuery(stream) == NOT_READY {
+                if Instant::now() > deadline {
+                    return;
+                }
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            // A pool lets go only of what the host has seen to be idle.
+            self.cuStreamSynchronize(stream);
+        });
     }
 
     /// Whether a fault on the GPU has ruined the current context, so that every call fails.

@@ -38,6 +38,27 @@ pub struct Placement {
     pub location: Location,
 }
 
+/// `CUmemAllocationProp`
+#[repr(C)]
+pub struct AllocationProperties(Placement, [u64; 2]);
+
+impl AllocationProperties {
+    pub fn on(device: i32) -> Self {
+        let location = Location {
+            kind: 1,
+            id: device,
+        };
+        Self(
+            Placement {
+                kind: ALLOCATION_PINNED,
+                _handle_types: 0,
+                location,
+            },
+            [0; 2],
+        )
+    }
+}
+
 /// `CUDA_MEM_ALLOC_NODE_PARAMS`
 #[repr(C)]
 #[derive(Default)]

@@ -168,7 +168,7 @@ fn create<W: Word>(
             estimate,
         },
     );
-    session.measure(device, Some(bid), estimate as i64);
+    session.measure_or_guess(device, Some(bid), estimate as i64);
     if session.can_keep(device) {
         return OK;
     }
@@ -189,7 +189,7 @@ pub fn destroy(session: &Session, handle: Handle, call: impl Call) -> Code {
     let device = &session.devices[array.ordinal as usize];
     let code = session.freeing(call);
     if code == OK {
-        session.measure(device, None, -(array.estimate as i64));
+        session.measure_or_guess(device, None, -(array.estimate as i64));
     } else {
         session.arrays.0.lock().insert(handle, array);
     }

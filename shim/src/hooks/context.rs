@@ -1,6 +1,6 @@
 //! Contexts: their own cost, and the memory that goes when they do.
 
-use crate::account::{Device, Need, Purpose};
+use crate::account::{Device, Need, Probe, Purpose};
 use crate::driver::{Code, OK, types::Handle};
 use crate::edge::{Arg, Call};
 use crate::session::Session;
@@ -50,11 +50,14 @@ fn establish(
         least,
         doubtful: || out.is_null() || flags > 0xff || (flags & 7).count_ones() > 1,
     };
+    if is_first {
+        session.note_strangers(device);
+    }
     let bid = session.request(device, need, call)?;
 
     session.ledger.lock().books(device).contexts += 1;
     if session.needs_probe(device) {
-        enter(&|| session.probe(device));
+        enter(&|| session.probe(device, Probe::NewContext));
     }
     let reading = session.measure(device, Some(bid), estimate as i64);
     let cost = reading.growth;
@@ -181,6 +184,7 @@ fn purge(
     cost: Option<u64>,
     gone: &dyn Fn(Handle) -> bool,
 ) -> u64 {
+    device.fences.lock().forget(gone);
     let arrays = session.arrays.purge(device, gone);
     let mut ledger = session.ledger.lock();
     ledger.purge(session, device, gone);
@@ -202,11 +206,12 @@ fn ending(
     call: impl Call,
     purge: impl FnOnce() -> Option<u64>,
 ) -> Code {
-    session.reserves.forget_streams();
+    device.fences.lock().is_paused = true;
     let (code, freed) = session.freeing(|| {
         let code = call();
         (code, (code == OK).then(purge).flatten())
     });
+    device.fences.lock().is_paused = false;
     if let Some(freed) = freed {
         session.measure(device, None, -(freed as i64));
     }
@@ -266,6 +271,11 @@ pub fn destroy_green(session: &Session, handle: Handle, call: impl Call) -> Code
         |all| all.green.contains(&handle),
         call,
         |device, contexts| {
+            // Its events go with it. Those of the primary context cannot be told from them.
+            device
+                .fences
+                .lock()
+                .forget(&|context| !contexts.created.contains_key(&context));
             let code = deactivate(session, device, contexts, call);
             if code == OK {
                 contexts.green.remove(&handle);

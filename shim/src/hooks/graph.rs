@@ -95,28 +95,36 @@ pub fn instantiate_with(
     else {
         return instantiate(session, out, graph, call);
     };
-    let code = match bid(session, &appetites(session, graph)) {
-        Ok(bids) => {
-            let code = instantiate(session, out, graph, call);
-            let Some(exec) = out.get().filter(|_| code == OK) else {
-                return code;
-            };
-            post(session, bids);
-            let code = submit(session, exec, stream(upload.upload_stream), || OK);
-            if code == OK {
-                return OK;
+    let code =
+        match bid(session, &appetites(session, graph)) {
+            Ok(bids) => {
+                let code = instantiate(session, out, graph, call);
+                let Some(exec) = out.get().filter(|_| code == OK) else {
+                    return code;
+                };
+                post(session, bids);
+                // If the app is over, give that memory back, for the upload below to be a new request.
+                for device in session.devices.iter().filter(|device| {
+                    session.reserves.graph_charge(device) > 0 && !session.fits(device)
+                }) {
+                    session.cuda.drain(stream(upload.upload_stream));
+                    session.relieve(device);
+                }
+                let code = submit(session, exec, stream(upload.upload_stream), || OK);
+                if code == OK {
+                    return OK;
+                }
+                destroy(session, exec, || session.cuda.cuGraphExecDestroy(exec));
+                session.cuda.drain(stream(upload.upload_stream));
+                session
+                    .devices
+                    .iter()
+                    .for_each(|device| session.trim_reserves(device));
+                out.set(0);
+                code
             }
-            destroy(session, exec, || session.cuda.cuGraphExecDestroy(exec));
-            session.cuda.drain(stream(upload.upload_stream));
-            session
-                .devices
-                .iter()
-                .for_each(|device| session.trim_reserves(device));
-            out.set(0);
-            code
-        }
-        Err(code) => code,
-    };
+            Err(code) => code,
+        };
     let mut failed = upload;
     failed.result = RESULT_ERROR;
     params.set(failed);
@@ -141,7 +149,7 @@ pub fn destroy(session: &Session, exec: Handle, call: impl Call) -> Code {
     code
 }
 
-type Bids = Vec<(&'static Device, Bid)>;
+type Bids = Vec<(&'static Device, Option<Bid>)>;
 
 fn bid(session: &'static Session, appetites: &[Appetite]) -> Result<Bids, Code> {
     let on = |&Appetite {
@@ -157,14 +165,18 @@ fn bid(session: &'static Session, appetites: &[Appetite]) -> Result<Bids, Code> 
             least: || beyond_reserve(largest),
             doubtful: || false,
         };
-        Ok((device, session.request(device, need, || OK)?))
+        // A graph that the reserve may already cover is no new request, even if the app is over.
+        Ok(match beyond_reserve(largest) {
+            0 => (device, session.try_bid(device, need.most)),
+            _ => (device, Some(session.request(device, need, || OK)?)),
+        })
     };
     appetites.iter().map(on).collect()
 }
 
 fn post(session: &Session, bids: Bids) {
     bids.into_iter()
-        .for_each(|(device, bid)| session.post_graphs(device, Some(bid)));
+        .for_each(|(device, bid)| session.post_graphs(device, bid));
 }
 
 /// An upload or a launch.
@@ -192,13 +204,20 @@ fn upload_first(
             Err(code) => return code,
         };
         let launching = session.reserves.launching.lock();
+        let charges = || {
+            appetites
+                .iter()
+                .map(|appetite| session.reserves.graph_charge(appetite.device))
+        };
+        let before: Vec<_> = charges().collect();
         // If this fails, the real call will say why.
         session.cuda.cuGraphUpload(exec, stream);
         post(session, bids);
-        let Some(over) = appetites
+        let mut grown = appetites
             .iter()
-            .find(|appetite| !session.fits(appetite.device))
-        else {
+            .zip(charges().zip(before))
+            .filter(|(_, (now, before))| now > before);
+        let Some((over, _)) = grown.find(|(appetite, _)| !session.fits(appetite.device)) else {
             let code = call();
             appetites
                 .iter()

@@ -122,7 +122,7 @@ pub fn free_async(
 ) -> Code {
     let code = give_back(session, address, false, call);
     if code == OK && session.reserves.in_use() {
-        session.reserves.note_stream(stream);
+        session.fence(stream);
     }
     code
 }

@@ -19,7 +19,7 @@ fn source(
     stream: Handle,
 ) -> Option<(Handle, &Device, bool)> {
     let cuda = session.cuda;
-    let user = cuda.stream_device(stream)?;
+    let (_, user) = cuda.stream_home(stream)?;
     let pool = named.or_else(|| cuda.current_pool(user))?;
     let (ordinal, managed) = session.reserves.locate(pool, user).or_else(|| {
         // One that the shim did not see made is a device's default pool, or is imported.
@@ -50,10 +50,11 @@ pub fn alloc(
     };
     // A second try may fit, since undoing the first waits for the stream's earlier frees.
     for _ in 0..2 {
+        let beyond_spare = || size.saturating_sub(session.reserves.spare(pool));
         let need = Need {
             purpose: Purpose::Memory,
-            most: size.min(MAX_SIZE).next_multiple_of(GROWTH),
-            least: || size.saturating_sub(session.reserves.spare(pool)),
+            most: beyond_spare().min(MAX_SIZE).next_multiple_of(GROWTH),
+            least: beyond_spare,
             doubtful: || size > if managed { 1 << 47 } else { device.usable },
         };
         let bid = match session.request(device, need, call) {
@@ -117,11 +118,6 @@ pub fn destroy(session: &Session, handle: Handle, call: impl Call) -> Code {
         super::unseen::measure_all(session);
     }
     code
-}
-
-pub fn destroy_stream(session: &Session, stream: Handle, call: impl Call) -> Code {
-    session.forget_stream(stream);
-    call()
 }
 
 /// A trim or a synchronisation, at which pools let go of memory. Posting that now lets the app's

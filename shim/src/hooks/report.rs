@@ -79,10 +79,12 @@ fn catch_up(session: &Session, device: &Device, is_settled: bool, really_free: u
         session.app.segment.reap(Some(session.slot));
     }
     if !is_settled {
-        session.measure(device, None, 0);
-        device
-            .balance
-            .store(really_free.wrapping_add(device.figures.held()), Relaxed);
+        session.meter.if_affordable(|| {
+            session.measure(device, None, 0);
+            device
+                .balance
+                .store(really_free.wrapping_add(device.figures.held()), Relaxed);
+        });
     }
     session.slots.held(device.entry)
 }

@@ -43,10 +43,14 @@ fn entries() -> Vec<Entry> {
     }
 }
 
-/// Publishes a new array. It is never freed: another thread may be walking it.
+/// Publishes a new array, and gives it. It is never freed: another thread may be walking it.
 fn publish(entries: &[Entry]) -> *mut Entry {
-    let array = [entries, &[std::ptr::null_mut()]].concat();
-    environ().swap(array.leak().as_mut_ptr(), SeqCst)
+    let array = [entries, &[std::ptr::null_mut()]]
+        .concat()
+        .leak()
+        .as_mut_ptr();
+    environ().store(array, SeqCst);
+    array
 }
 
 /// Runs `work` with a variable set, and puts things back. Unlike `setenv`, which may free the
@@ -64,14 +68,22 @@ pub fn with_variable<T>(name: &str, value: &str, work: impl FnOnce() -> T) -> T 
         .into_raw();
     let (theirs, mut during): (Vec<_>, Vec<_>) = entries().into_iter().partition(is_it);
     during.push(ours);
-    let original = publish(&during);
+    let original = environ().load(SeqCst);
+    let published = publish(&during);
 
     let result = work();
 
     let mut after = entries();
-    if after == during {
-        environ().store(original, SeqCst);
-    } else if let Some(index) = after.iter().position(|entry| *entry == ours) {
+    // A `setenv` meanwhile has replaced the array, and may have freed the original.
+    let is_restored = after == during
+        && environ()
+            .compare_exchange(published, original, SeqCst, SeqCst)
+            .is_ok();
+    if let Some(index) = after
+        .iter()
+        .position(|entry| *entry == ours)
+        .filter(|_| !is_restored)
+    {
         // Somebody has changed another variable meanwhile, which must stay changed.
         after.splice(index..=index, theirs);
         publish(&after);

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 /// Forks under way, plus one for good once the process exits.
 static PAUSES: AtomicU32 = AtomicU32::new(0);
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
 /// Threads that are in the driver on the shim's own account.
 static BUSY: AtomicU32 = AtomicU32::new(0);
 
@@ -22,6 +23,23 @@ pub fn unless_paused<T>(work: impl FnOnce() -> T) -> Option<T> {
     BUSY.fetch_add(1, SeqCst);
     let _leave = Leave;
     (PAUSES.load(SeqCst) == 0).then(work)
+}
+
+/// Like [`unless_paused`], but it waits a moment for a fork to finish.
+pub fn between_forks<T>(work: impl Fn() -> T) -> Option<T> {
+    let deadline = Instant::now() + Duration::from_millis(200);
+    loop {
+        let done = unless_paused(&work);
+        // If anybody is busy it may be this very thread, for which the fork is waiting.
+        if done.is_some()
+            || IS_EXITING.load(SeqCst)
+            || BUSY.load(SeqCst) > 0
+            || Instant::now() > deadline
+        {
+            return done;
+        }
+        std::thread::sleep(Duration::from_micros(100));
+    }
 }
 
 extern "C" fn pause() {
@@ -62,6 +80,10 @@ pub(super) fn watch() {
 /// Pauses for good at exit. Call it once the driver has installed its own exit handlers, so that
 /// this one runs before them.
 pub fn pause_at_exit() {
+    extern "C" fn at_exit() {
+        IS_EXITING.store(true, SeqCst);
+        pause();
+    }
     // SAFETY: the library is never unloaded.
-    unsafe { libc::atexit(pause) };
+    unsafe { libc::atexit(at_exit) };
 }

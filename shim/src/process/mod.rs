@@ -98,14 +98,22 @@ static AT_LOAD: extern "C" fn() = {
     at_load
 };
 
-/// Later than `atexit` handlers, which may still use the GPU.
+/// Leaves the app as late as can be, since other libraries' destructors may still use the GPU. A
+/// handler that is installed from a destructor runs after all of them.
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = {
-    extern "C" fn at_exit() {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(i32, usize), argument: usize) -> i32;
+    }
+    extern "C" fn leave(_: i32, _: usize) {
         if let Some(app) = APP.get().filter(|app| app.pid == std::process::id()) {
             app.segment.leave();
         }
+    }
+    extern "C" fn at_exit() {
+        // SAFETY: the library is never unloaded. With `atexit`, its own destructors would run it.
+        APP.get().inspect(|_| _ = unsafe { on_exit(leave, 0) });
     }
     at_exit
 };

@@ -64,16 +64,16 @@ pub fn init(flags: u32, call: impl Call) -> Code {
     if flags != 0 || process::stands_aside() || Outlook::fixed().is_some() {
         return call();
     }
-    // Before the lock, as it needs the loader's.
+    // Before the lock, as they need the loader's.
     let Some(cuda) = Cuda::get() else {
         return call();
     };
-    let process = Process::get();
+    let (process, nvml) = (Process::get(), start_nvml());
     let _starting = process.starting.lock();
     if Outlook::fixed().is_some() {
         return call();
     }
-    start(cuda, &call).map_or_else(|failure| fail(process, failure), |()| OK)
+    start(cuda, nvml, &call).map_or_else(|failure| fail(process, failure), |()| OK)
 }
 
 fn fail(process: &Process, failure: Failure) -> Code {
@@ -103,6 +103,8 @@ pub fn late(takes: bool) -> Result<&'static Session, Without> {
         .filter(|cuda| cuda.is_initialised())
     {
         let process = Process::get();
+        let is_first = !process.failed.load(Relaxed) && !process.starting.is_locked();
+        let nvml = is_first.then(start_nvml).flatten();
         // The wait is bounded: this may be a thread of the driver's, for which `cuInit` waits.
         let deadline = Instant::now() + Duration::from_secs(if takes { 5 } else { 0 });
         let _starting = loop {
@@ -116,7 +118,7 @@ pub fn late(takes: bool) -> Result<&'static Session, Without> {
             if process.failed.load(Relaxed) {
                 return Err(unready);
             }
-            if let Err(failure) = start(cuda, &|| OK) {
+            if let Err(failure) = start(cuda, nvml, &|| OK) {
                 fail(process, failure);
                 return Err(unready);
             }
@@ -125,7 +127,20 @@ pub fn late(takes: bool) -> Result<&'static Session, Without> {
     Session::get().ok_or(Without::Forward)
 }
 
-fn start(cuda: &'static Cuda, real_init: &dyn Fn() -> Code) -> Result<(), Failure> {
+/// NVML, or why it cannot be had; `None` if the settings have no use for it.
+type MaybeNvml = Option<Result<&'static Nvml, String>>;
+
+fn start_nvml() -> MaybeNvml {
+    let settings = Outlook::read().ok()?.settings;
+    let is_used = |feature| !settings.disabled.has(feature);
+    (is_used(Feature::Nvml) || settings.request.gpus.is_some()).then(Nvml::start)
+}
+
+fn start(
+    cuda: &'static Cuda,
+    nvml: MaybeNvml,
+    real_init: &dyn Fn() -> Code,
+) -> Result<(), Failure> {
     let mut outlook = Outlook::read()?;
     let disabled = outlook.settings.disabled.clone();
     if disabled.has(Feature::All) {
@@ -135,7 +150,9 @@ fn start(cuda: &'static Cuda, real_init: &dyn Fn() -> Code) -> Result<(), Failur
     }
 
     let (app, cards, nvml) = if outlook.settings.request.gpus.is_some() {
-        let nvml = Nvml::start().map_err(|problem| outlook.bad_gpus(problem))?;
+        let nvml = nvml
+            .unwrap_or_else(Nvml::start)
+            .map_err(|problem| outlook.bad_gpus(problem))?;
         let (app, view) = App::place(&outlook, nvml)?;
         let cards = init_on(cuda, real_init, &view, &outlook)?;
         outlook.view = Some(view);
@@ -143,7 +160,6 @@ fn start(cuda: &'static Cuda, real_init: &dyn Fn() -> Code) -> Result<(), Failur
     } else {
         crate::driver::check(real_init())?;
         let cards = cuda.cards()?;
-        let nvml = (!disabled.has(Feature::Nvml)).then(Nvml::start);
         let nvml = nvml.and_then(|nvml| nvml.inspect_err(|why| log::say(LogLevel::Warn, why)).ok());
         (App::register(&outlook, &uuids(&cards), nvml)?, cards, nvml)
     };

@@ -14,7 +14,7 @@ use std::borrow::Cow;
 /// A forked child keeps it: it holds no lock and no mapping.
 static FIXED: Global<Outlook> = Global::new();
 
-/// Names that people guess. Ignoring one in silence would leave the app without its limit.
+/// Names that people guess. Ignoring one in silence, or a typo, would leave the app unlimited.
 const GUESSES: [(&str, &str); 7] = [
     ("GPUSHARE_MEM", "GPUSHARE_MEMORY"),
     ("GPUSHARE_MEMORY_LIMIT", "GPUSHARE_MEMORY"),
@@ -63,14 +63,16 @@ impl Outlook {
     /// Fixes the outlook, and tells the user of any setting that has no effect.
     pub(super) fn fix(self) {
         let (request, variables) = (&self.settings.request, environment::variables());
-        let is_set = |name: &str| variables.0.contains_key(name);
-        for (guess, name) in GUESSES
-            .into_iter()
-            .filter(|(g, name)| is_set(g) && !is_set(name))
-        {
-            log::once(format_args!(
-                "{guess} is not a setting and is ignored; did you mean {name}?"
-            ));
+        for guess in variables.0.keys() {
+            let is_typo = |name: &str| strsim::osa_distance(guess, name) == 1;
+            let meant = GUESSES
+                .iter()
+                .find(|(known, name)| known == guess || is_typo(name));
+            if let Some((_, name)) = meant.filter(|(_, name)| !variables.0.contains_key(*name)) {
+                log::once(format_args!(
+                    "{guess} is not a setting and is ignored; did you mean {name}?"
+                ));
+            }
         }
         if !self.quotas() && request.memory.is_some() {
             log::once("GPUSHARE_DISABLE has switched the quota off; unset it to have the quota");

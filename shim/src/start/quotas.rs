@@ -61,6 +61,15 @@ pub fn propose(
         }
         proposals.push((gpu, Quota::from(quota)));
     }
+    app.segment.reap(None);
+    let has_others = app.segment.slots().live().next().is_some();
+    if is_own && has_others && proposals.iter().any(|(gpu, _)| gpu.quota() == Quota::Unset) {
+        let problem = format!(
+            "app \"{}\" was running with no quota; this one now holds for all its processes",
+            app.name
+        );
+        log::once_about("other quota", bad(problem));
+    }
     for (gpu, quota) in proposals {
         gpu.propose_quota(quota);
         if is_own && gpu.quota() != quota {

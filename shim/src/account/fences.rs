@@ -1,0 +1,83 @@
+//! Noticing stream-ordered frees that have finished.
+//!
+//! A pool lets go only of blocks whose free the host has seen finish. Asking the app's own streams
+//! could ruin a capture or wait for new work, so the shim puts an event of its own behind the last
+//! free on each stream.
+
+use super::Device;
+use crate::driver::{OK, types::Handle};
+use crate::session::Session;
+
+/// The most streams of a device that have a fence. The one unused for longest gives way.
+const MAX_FENCES: usize = 64;
+
+struct Fence {
+    context: Handle,
+    stream: Handle,
+    event: Handle,
+}
+
+#[derive(Default)]
+pub struct Fences {
+    list: Vec<Fence>,
+    /// Set while a context may be ending, which takes its events along.
+    pub is_paused: bool,
+}
+
+impl Fences {
+    /// Forgets the events of contexts that have ended.
+    pub fn forget(&mut self, gone: &dyn Fn(Handle) -> bool) {
+        self.list.retain(|fence| !gone(fence.context));
+    }
+
+    fn take(&mut self, context: Handle, stream: Handle) -> Option<Handle> {
+        let is_full = self.list.len() >= MAX_FENCES;
+        let own = self
+            .list
+            .iter()
+            .position(|f| (f.context, f.stream) == (context, stream));
+        let index = own.or_else(|| {
+            self.list
+                .iter()
+                .position(|f| is_full && f.context == context)
+        })?;
+        Some(self.list.remove(index).event)
+    }
+}
+
+impl Session {
+    /// Call it after a free on `stream`.
+    pub fn fence(&self, stream: Handle) {
+        let cuda = self.cuda;
+        let has_quota = |device: &Device| device.terms.limit() < device.usable;
+        if self.devices.iter().any(has_quota)
+            && cuda.runs(stream)
+            && let Some((context, ordinal)) = cuda.stream_home(stream)
+            && let Some(device) = self.device(ordinal)
+        {
+            // It is out of the list while it is recorded, so that nobody waits for it meanwhile.
+            let spare = device.fences.lock().take(context, stream);
+            if let Some(event) = spare.or_else(|| cuda.relaxed(|| cuda.new_event(context))) {
+                cuda.cuEventRecord(event, stream);
+                device.fences.lock().list.push(Fence {
+                    context,
+                    stream,
+                    event,
+                });
+            }
+        }
+    }
+
+    /// Shows the driver which frees have finished. It waits for nothing.
+    pub(super) fn pass_fences(&self) {
+        for device in &self.devices {
+            let fences = device.fences.lock();
+            for fence in fences.list.iter().filter(|_| !fences.is_paused) {
+                self.cuda.relaxed(|| {
+                    self.cuda.cuEventQuery(fence.event) == OK
+                        && self.cuda.cuEventSynchronize(fence.event) == OK
+                });
+            }
+        }
+    }
+}

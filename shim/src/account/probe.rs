@@ -1,0 +1,120 @@
+//! Finding this process in NVML's list, where its own pid may mean nothing.
+//!
+//! The process takes and frees a few pages, and looks for the one entry that follows each time.
+
+use super::{Bid, Device, meter::used_by};
+use crate::driver::types::NvmlProcess;
+use crate::{log, session::Session};
+use gpushare_protocol::{PAGE, settings::LogLevel};
+use std::sync::atomic::Ordering::Relaxed;
+
+/// How often it may try: with its first context, and at the watcher's next rounds.
+pub(super) const PROBES: u32 = 6;
+const ROUNDS: usize = 8;
+
+/// Where a probe runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Probe {
+    /// In a context that is new and idle, so that a plain free has nothing to wait for.
+    NewContext,
+    /// Beside the app's work. It uses `cuMemCreate`, which needs no context and waits for nothing.
+    Background,
+}
+
+fn has_figure(process: &NvmlProcess) -> bool {
+    process.pid != 0 && process.used != u64::MAX
+}
+
+impl Session {
+    fn is_unknown_to_nvml(&self) -> bool {
+        self.meter.has_nvml() && self.slot.nvml_pid.load(Relaxed) == 0
+    }
+
+    /// Call it before the process first takes anything on a device. An entry that is there already
+    /// is not its own, even if it follows the probe, as that of an MPS server would.
+    pub fn note_strangers(&self, device: &Device) {
+        if self.is_unknown_to_nvml() {
+            let listed = self.meter.processes(device).unwrap_or_default();
+            self.meter
+                .strangers
+                .lock()
+                .extend(listed.iter().map(|process| process.pid));
+        }
+    }
+
+    /// Whether the process has yet to find itself, and may try again.
+    pub fn needs_probe(&self, device: &Device) -> bool {
+        self.is_unknown_to_nvml()
+            && self.meter.probes_left.load(Relaxed) > 0
+            && self.figure(device).is_none()
+            && self.is_unknown_to_nvml()
+    }
+
+    pub fn probe(&self, device: &Device, place: Probe) {
+        let mut suspects: Option<Vec<u32>> = None;
+        for _ in 0..ROUNDS {
+            let Some(before) = self.meter.processes(device) else {
+                continue;
+            };
+            if !before.iter().any(has_figure) {
+                break;
+            }
+            let Some(followers) = self.cuda.relaxed(|| self.followers(device, place, before))
+            else {
+                continue;
+            };
+            if let Some(suspects) = &mut suspects {
+                suspects.retain(|pid| followers.contains(pid));
+                if let [pid] = suspects[..] {
+                    return self.slot.nvml_pid.store(pid, Relaxed);
+                }
+            }
+            suspects = suspects.filter(|left| !left.is_empty()).or(Some(followers));
+        }
+        if self
+            .meter
+            .probes_left
+            .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1))
+            == Ok(PROBES)
+        {
+            let line = "NVML does not show this process's memory, so contexts are estimated and \
+                        modules are not counted";
+            log::say(LogLevel::Warn, line);
+        }
+    }
+
+    /// The pids whose figures rise and fall with one allocation of a random size.
+    fn followers(
+        &self,
+        device: &Device,
+        place: Probe,
+        before: Vec<NvmlProcess>,
+    ) -> Option<Vec<u32>> {
+        let bid = self.try_bid(device, (1 + gpushare_protocol::random() % 8) * PAGE);
+        // With no room for more, one page may pass the quota inside the call that makes a context.
+        let bytes = bid
+            .as_ref()
+            .map(Bid::bytes)
+            .or((place == Probe::NewContext).then_some(PAGE))?;
+        let look = || self.meter.processes(device);
+        let during = match place {
+            Probe::NewContext => self.cuda.holding_plain(bytes, look),
+            Probe::Background => self.cuda.holding_physical(device.ordinal, bytes, look),
+        };
+        let (during, after) = (during??, look()?);
+        let strangers = self.meter.strangers.lock();
+        let followed = |process: &NvmlProcess| {
+            !strangers.contains(&process.pid)
+                && used_by(&during, process.pid) == process.used.checked_add(bytes)
+                && used_by(&after, process.pid) == Some(process.used)
+        };
+        Some(
+            before
+                .into_iter()
+                .filter(has_figure)
+                .filter(followed)
+                .map(|p| p.pid)
+                .collect(),
+        )
+    }
+}
