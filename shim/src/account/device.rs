@@ -1,6 +1,7 @@
 //! One of the process's CUDA devices.
 
-use crate::driver::cuda::Card;
+use super::Fences;
+use crate::driver::{cuda::Card, types::Handle};
 use crate::hooks::context::Contexts;
 use crate::{process::Mutex, turns::Flight};
 use gpushare_protocol::segment::{Figures, Gpu, Layout, Slot};
@@ -20,6 +21,7 @@ pub struct Device {
     pub figures: &'static Figures,
     pub contexts: Mutex<Contexts>,
     pub flight: Mutex<Flight>,
+    pub fences: Mutex<Fences>,
     /// The card's free memory plus this process's count, at the last `cuMemGetInfo`. While the
     /// sum stays the same, nothing has changed that the shim did not see.
     pub balance: AtomicU64,
@@ -43,8 +45,21 @@ impl Device {
             figures: &slot.gpus[entry],
             contexts: Mutex::default(),
             flight: Mutex::default(),
+            fences: Mutex::default(),
             balance: AtomicU64::new(u64::MAX),
         })
+    }
+
+    /// Stops the shim from asking about its events while a context may be ending.
+    pub fn pause_events(&self, is_paused: bool) {
+        self.fences.lock().is_paused = is_paused;
+        self.flight.lock().is_paused = is_paused;
+    }
+
+    /// Forgets the shim's events in contexts that have ended.
+    pub fn forget_events(&self, gone: &dyn Fn(Handle) -> bool) {
+        self.fences.lock().forget(gone);
+        self.flight.lock().forget(gone);
     }
 
     pub fn describe(&self) -> String {

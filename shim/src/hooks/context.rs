@@ -1,6 +1,6 @@
 //! Contexts: their own cost, and the memory that goes when they do.
 
-use crate::account::{Device, Need, Purpose};
+use crate::account::{Device, Need, Probe, Purpose};
 use crate::driver::{Code, OK, types::Handle};
 use crate::edge::{Arg, Call};
 use crate::session::Session;
@@ -60,11 +60,14 @@ fn establish(
         least,
         doubtful: || out.is_null() || flags > 0xff || (flags & 7).count_ones() > 1,
     };
+    if is_first {
+        session.note_strangers(device);
+    }
     let bid = session.request(device, need, call)?;
 
     session.ledger.lock().books(device).contexts += 1;
     if session.needs_probe(device) {
-        enter(&|| session.probe(device));
+        enter(&|| session.probe(device, Probe::NewContext));
     }
     let reading = session.measure(device, Some(bid), estimate as i64);
     let cost = reading.growth;
@@ -191,7 +194,7 @@ fn purge(
     cost: Option<u64>,
     gone: &dyn Fn(Handle) -> bool,
 ) -> u64 {
-    device.flight.lock().forget(gone);
+    device.forget_events(gone);
     let arrays = session.arrays.purge(device, gone);
     let mut ledger = session.ledger.lock();
     ledger.purge(session, device, gone);
@@ -213,13 +216,12 @@ fn ending(
     call: impl Call,
     purge: impl FnOnce() -> Option<u64>,
 ) -> Code {
-    session.reserves.forget_streams();
-    device.flight.lock().is_paused = true;
+    device.pause_events(true);
     let (code, freed) = session.freeing(|| {
         let code = call();
         (code, (code == OK).then(purge).flatten())
     });
-    device.flight.lock().is_paused = false;
+    device.pause_events(false);
     if let Some(freed) = freed {
         session.measure(device, None, -(freed as i64));
     }
@@ -280,10 +282,7 @@ pub fn destroy_green(session: &Session, handle: Handle, call: impl Call) -> Code
         call,
         |device, contexts| {
             // Its events go with it. Those of the primary context cannot be told from them.
-            device
-                .flight
-                .lock()
-                .forget(&|context| !contexts.created.contains_key(&context));
+            device.forget_events(&|context| !contexts.created.contains_key(&context));
             let code = deactivate(session, device, contexts, call);
             if code == OK {
                 contexts.green.remove(&handle);

@@ -1,7 +1,7 @@
 //! The work that this process has on one GPU, stream by stream.
 
 use super::Micros;
-use super::lengths::{Lengths, Shape};
+use super::lengths::{Length, Lengths, Shape};
 use crate::driver::types::Handle;
 use gpushare_protocol::segment::Activity;
 use std::collections::VecDeque;
@@ -9,8 +9,10 @@ use std::collections::VecDeque;
 /// How much work a stream may have queued. It is what a turn can overrun by, besides one
 /// submission, and it must outlast the naps of the threads that top it up.
 const WINDOW: Micros = 3000;
+/// The same for the work behind the first submission, should all of it turn out long.
+const WORST_WINDOW: Micros = 4 * WINDOW;
 /// What a submission is taken to last until one like it has been timed.
-const UNKNOWN: Micros = 1000;
+const UNKNOWN: Length = Length::just(1000);
 /// A gap this short is the host's latency, not the end of the app's demand.
 const LINGER: Micros = 150;
 /// The most that one look can add to the busy time. A longer gap means the process was stopped.
@@ -35,7 +37,7 @@ pub const BACKLOG: Handle = Handle::MAX;
 struct Marker {
     event: Handle,
     shape: Shape,
-    length: Micros,
+    length: Length,
 }
 
 /// A stream with unfinished work.
@@ -43,7 +45,7 @@ struct Lane {
     id: LaneId,
     markers: VecDeque<Marker>,
     /// The sum of the markers' lengths.
-    queued: Micros,
+    queued: Length,
     /// When the first marker's work can have begun.
     since: Micros,
     /// Set once it is overdue, and kept until it drains: its later work may wait likewise.
@@ -53,9 +55,20 @@ struct Lane {
 }
 
 impl Lane {
+    fn first(&self) -> Length {
+        self.markers
+            .front()
+            .map(|marker| marker.length)
+            .unwrap_or_default()
+    }
+
+    /// How soon it may drain.
     fn remaining(&self, now: Micros) -> Micros {
-        let first = self.markers.front().map_or(0, |marker| marker.length);
-        self.queued - first.min(now.saturating_sub(self.since))
+        self.queued.short - self.first().short.min(now.saturating_sub(self.since))
+    }
+
+    fn has_room(&self, now: Micros) -> bool {
+        self.remaining(now) < WINDOW && self.queued.long - self.first().long < WORST_WINDOW
     }
 
     fn overdue_by(&self, now: Micros, lengths: &Lengths) -> Micros {
@@ -63,7 +76,9 @@ impl Lane {
             .markers
             .front()
             .and_then(|marker| lengths.get(marker.shape));
-        now.saturating_sub(self.since + usual.map_or(STUCK_UNKNOWN, |usual| 20_000 + 4 * usual))
+        now.saturating_sub(
+            self.since + usual.map_or(STUCK_UNKNOWN, |usual| 20_000 + 4 * usual.long),
+        )
     }
 }
 
@@ -129,7 +144,7 @@ impl Flight {
     pub fn queue(&self, id: LaneId, now: Micros) -> Queue {
         match self.lanes.iter().find(|lane| lane.id == id) {
             None => Queue::Empty,
-            Some(lane) if lane.remaining(now) < WINDOW => Queue::HasRoom,
+            Some(lane) if lane.has_room(now) => Queue::HasRoom,
             Some(_) => Queue::Full,
         }
     }
@@ -183,7 +198,7 @@ impl Flight {
                 self.lanes.push(Lane {
                     id,
                     markers,
-                    queued: 0,
+                    queued: Length::default(),
                     since: now,
                     is_stuck: false,
                     let_through: 0,
@@ -191,7 +206,8 @@ impl Flight {
                 self.lanes.len() - 1
             });
         let length = self.lengths.get(shape).unwrap_or(UNKNOWN);
-        self.lanes[index].queued += length;
+        self.lanes[index].queued.short += length.short;
+        self.lanes[index].queued.long += length.long;
         self.lanes[index].markers.push_back(Marker {
             event,
             shape,
@@ -220,16 +236,24 @@ impl Flight {
                 .markers
                 .partition_point(|marker| is_reached(marker.event))
                 .max(1);
-            let expected: Micros = lane.markers.range(..done).map(|marker| marker.length).sum();
+            let expected: Micros = lane
+                .markers
+                .range(..done)
+                .map(|marker| marker.length.short)
+                .sum();
             let took = now.saturating_sub(lane.since);
             for marker in lane.markers.drain(..done) {
                 if lane.id.stream != BACKLOG {
-                    self.lengths
-                        .learn(marker.shape, took.saturating_mul(marker.length) / expected);
+                    self.lengths.learn(
+                        marker.shape,
+                        took.saturating_mul(marker.length.short) / expected,
+                    );
                 }
                 self.spare.push((lane.id.context, marker.event));
+                lane.queued.short -= marker.length.short;
+                lane.queued.long -= marker.length.long;
             }
-            (lane.queued, lane.since, lane.let_through) = (lane.queued - expected, now, 0);
+            (lane.since, lane.let_through) = (now, 0);
             self.last_progress = Some(now);
         }
         self.lanes.retain(|lane| !lane.markers.is_empty());

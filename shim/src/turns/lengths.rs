@@ -19,27 +19,49 @@ impl Shape {
     }
 }
 
+/// Two guesses. Measurements include the time that rivals had the GPU, and one kernel may be short
+/// or long by its arguments, so no single figure would do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Length {
+    /// Falls fast and rises slowly: what it takes with the GPU to itself.
+    pub short: Micros,
+    /// Rises fast and falls slowly: what it may take.
+    pub long: Micros,
+}
+
+impl Length {
+    pub const fn just(length: Micros) -> Self {
+        Self {
+            short: length,
+            long: length,
+        }
+    }
+}
+
 /// Shapes that share a slot share a guess. A wrong guess makes a turn too long or a queue too
 /// short, and the charge does not depend on it.
 #[derive(Default)]
-pub struct Lengths(Vec<u32>);
+pub struct Lengths(Vec<Length>);
 
 impl Lengths {
-    pub fn get(&self, shape: Shape) -> Option<Micros> {
+    pub fn get(&self, shape: Shape) -> Option<Length> {
         self.0
             .get(usize::from(shape.0))
-            .filter(|known| **known > 0)
-            .map(|known| Micros::from(*known))
+            .copied()
+            .filter(|known| known.short > 0)
     }
 
-    /// The guess rises faster than it falls, so that a kernel of varying length counts as long.
     pub fn learn(&mut self, shape: Shape, took: Micros) {
+        let took = took.clamp(1, LONGEST);
         let guess = match self.get(shape) {
-            Some(known) => took.clamp(known * 7 / 8, known * 2),
-            None => took.min(FIRST_AT_MOST),
+            Some(Length { short, long }) => Length {
+                short: took.clamp(short * 3 / 4, short + short / 16 + 1),
+                long: took.clamp(long * 7 / 8, long * 2),
+            },
+            None => Length::just(took.min(FIRST_AT_MOST)),
         };
-        self.0.resize(SLOTS, 0);
-        self.0[usize::from(shape.0)] = guess.clamp(1, LONGEST) as u32;
+        self.0.resize(SLOTS, Length::default());
+        self.0[usize::from(shape.0)] = guess;
     }
 }
 
@@ -47,23 +69,27 @@ impl Lengths {
 mod tests {
     use super::*;
 
-    fn after(samples: impl IntoIterator<Item = Micros>) -> Micros {
+    fn after(samples: impl IntoIterator<Item = Micros>) -> Length {
         let (mut lengths, shape) = (Lengths::default(), Shape::of(1));
         samples
             .into_iter()
             .for_each(|took| lengths.learn(shape, took));
-        lengths.get(shape).unwrap_or(0)
+        lengths.get(shape).unwrap_or_default()
     }
 
     #[test]
     fn a_steady_length_is_learnt_from_any_start() {
-        assert_eq!(after([500_000; 5]), 500_000);
-        assert_eq!(after([50_000_000].into_iter().chain([20; 100])), 20);
+        assert_eq!(after([500_000; 5]).long, 500_000);
+        assert_eq!(
+            after([50_000_000].into_iter().chain([20; 100])),
+            Length::just(20)
+        );
     }
 
     #[test]
-    fn a_varying_length_counts_as_long_and_one_outlier_does_not() {
-        assert!(after([20, 20, 50_000].into_iter().cycle().take(90)) > 25_000);
-        assert_eq!(after([20, 20, 50_000]), 40);
+    fn a_varying_length_may_be_long_and_one_outlier_is_not() {
+        let varying = after([20, 20, 50_000].into_iter().cycle().take(90));
+        assert!(varying.short < 25 && varying.long > 25_000, "{varying:?}");
+        assert_eq!(after([20, 20, 50_000]).long, 40);
     }
 }
