@@ -73,7 +73,7 @@ def test_malformed_value_fails_cuinit_under_its_own_name(node, name):
 
 
 @pytest.mark.parametrize(("policy", "warnings"), [("default", 1), ("force", 1), ("disable", 0)])
-def test_compute_limit_warns_unless_its_policy_disables_it(node, policy, warnings):
+def test_compute_limit_warns_with_no_daemon_unless_its_policy_disables_it(node, policy, warnings):
     env = {LIMIT: "1g", "CUDA_DEVICE_SM_LIMIT": "30", "GPU_CORE_UTILIZATION_POLICY": policy}
     assert len(node.puppet(env).open().messages) == warnings
 

@@ -1,0 +1,11 @@
+"""Fixtures of the tests of GPU time."""
+
+import pytest
+
+from harness.contest import BYTES_PER_US
+
+
+@pytest.fixture
+def node(make_node):
+    """One GPU, for whose time programs compete."""
+    return make_node(1, contended=True, copy_bytes_per_us=BYTES_PER_US)

@@ -1,0 +1,112 @@
+"""An app that is alone pays for no contest, and what it queued then is charged later."""
+
+import os
+import signal
+
+import pytest
+
+from harness import OUT, need, wait_until
+from harness.contest import enter, events, expect_progress, expect_split, has_run, let_loose, pair
+from harness.families import kernel, launch
+from harness.load import Load, watch
+from harness.paths import SHIM
+
+
+def watched_calls(node, pid):
+    words = ("Event", "Query", "Capturing", "CaptureMode")
+    return [name for name in node.machine.calls(pid) if any(word in name for word in words)]
+
+
+@pytest.mark.parametrize("flags", [(), ("--weight", "10"), ("--priority", "low")])
+def test_lone_app_records_no_event_and_fills_its_queue(node, flags):
+    app = Load().start(node, "--name", "alone", *flags)
+    wait_until(lambda: node.machine.gpu_time(0).queued.get(app.pid, 0) > 900, "a full queue")
+    assert watched_calls(node, app.pid) == []
+    assert "cuStreamSynchronize" not in node.machine.calls(app.pid)
+
+
+def test_lone_app_sends_no_message_once_it_has_started(node):
+    node.daemon()
+    log = node.root / "trace"
+    strace = [need("strace", "install strace"), "-f", "-qq", "-o", log, "-e", "%network,write"]
+    load = Load("burst", kernel_us=100, busy_ms=1, idle_ms=10, rounds=50).command(node)
+    node.run(*strace, f"--env=LD_PRELOAD={SHIM}", *load)
+    start, _, rest = log.read_text().partition('"ready')
+    work, done, _ = rest.partition('"done')
+    assert done and "control.sock" in start
+    assert [line for line in work.splitlines()[1:] if "write" not in line] == []
+
+
+def test_lone_app_does_not_wait_for_a_daemon_that_stands_still(node):
+    daemon = node.daemon()
+    app = Load("burst", idle_ms=1).start(node, "--name", "alone")
+    os.kill(daemon.pid, signal.SIGSTOP)
+    expect_progress(node, app, seconds=0.4)
+    assert watched_calls(node, app.pid) == []
+    assert app.process.err == ""
+
+
+def test_apps_on_different_gpus_are_each_alone(make_node):
+    node = make_node(2, contended=True)
+    apps = [Load().start(node, "--name", f"on-{gpu}", "--gpus", str(gpu)) for gpu in range(2)]
+    for gpu, app in enumerate(apps):
+        expect_progress(node, app, gpu=gpu)
+    assert [watched_calls(node, app.pid) for app in apps] == [[], []]
+
+
+def stops_recording(node, app):
+    before = events(node, app)
+    expect_progress(node, app)
+    return events(node, app) == before
+
+
+def test_contest_ends_when_the_rival_leaves(node):
+    one, other = pair(node)
+    other.process.end()
+    wait_until(lambda: stops_recording(node, one), "the contest to end")
+
+
+def test_contest_ends_while_the_rival_idles_and_resumes_when_it_wakes(node):
+    idler = node.launch("--name", "idler").open()
+    function = kernel(idler, "spin_1ms")
+    busy = Load(sync_every=20).start(node, "--name", "busy")
+    wait_until(lambda: stops_recording(node, busy), "the contest to end")
+    before = events(node, busy)
+    launch(idler, function)
+    wait_until(lambda: events(node, busy) > before, "the contest to resume")
+
+
+def test_rival_does_not_wait_for_a_backlog(node):
+    hog = Load(kernel_us=100_000).start(node, "--name", "hog")
+    wait_until(lambda: node.machine.gpu_time(0).queued.get(hog.pid, 0) > 900, "a backlog")
+    assert Load(rounds=100, sync_every=1).start(node, "--name", "rival").finish() == 100
+    assert node.machine.gpu_time(0).queued[hog.pid] > 500
+
+
+def test_backlog_is_charged_to_the_app_that_queued_it(node):
+    node.daemon()
+    hog = enter(node, "hog", load=Load(kernel_us=1500))
+    hog.let_loose()
+    wait_until(lambda: node.machine.gpu_time(0).queued.get(hog.pid, 0) > 900, "a backlog")
+    rival = enter(node, "rival", "--weight", "300")
+    let_loose(node, rival)
+    begun = node.machine.gpu_time(0)
+    # The GPU itself gives each a half while the backlog lasts. The hog must then pay that back.
+    wait_until(lambda: node.machine.gpu_time(0).queued[hog.pid] < 10, "the backlog to drain")
+    assert (node.machine.gpu_time(0) - begun).ns[hog.pid] > 0.5e9
+    before = has_run(node, hog)
+    expect_progress(node, rival, seconds=0.8)
+    assert has_run(node, hog) - before < 0.1
+    expect_split(node, {hog: 25})
+
+
+def test_cap_charges_a_backlog_even_if_nothing_more_is_submitted(node):
+    app = node.launch("--name", "train").open()
+    stream, long = app.ok("cuStreamCreate", OUT, 1), kernel(app, "spin_1500ms")
+    launch(app, long, stream)
+    node.gpushare("set", "train", "--compute", "1%")
+    app.ok("cuStreamSynchronize", stream)
+    app.send("cuLaunchKernel", long, 1, 1, 1, 1, 1, 1, 0, stream, None, None)
+    assert watch(node.machine, 0.3).share() == 0
+    node.gpushare("set", "train", "--compute", "none")
+    assert app.result()[0] == 0

@@ -1,0 +1,66 @@
+"""Kernels that wait for each other make progress, though their ranks are held back."""
+
+import pytest
+
+from harness import wait_until
+from harness.contest import enter, events, expect_time, let_loose
+from harness.load import Load
+
+ROUNDS = 100
+# Each entry is one process: its devices, and how its ranks are spread over threads and streams.
+LAYOUTS = {
+    "processes-one-gpu": [{}, {}],
+    "processes-two-gpus": [{"devices": [0]}, {"devices": [1]}],
+    "threads-one-gpu": [{"threads": 2}],
+    "streams-one-gpu": [{"streams": 2}],
+    "one-thread-two-gpus": [{"devices": [0, 1]}],
+    "threads-two-gpus": [{"devices": [0, 1], "threads": 2, "ranks": 4}],
+    "graphs-two-gpus": [{"devices": [gpu], "form": "graph", "graph_nodes": 2} for gpu in (0, 1)],
+    "running-together": [{"devices": [gpu], "together": True} for gpu in (0, 1)],
+}
+every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+
+
+@pytest.fixture
+def node(make_node):
+    return make_node(2, contended=True)
+
+
+def start(node, name, layout, *flags, group=1, rounds=ROUNDS):
+    common = {"pattern": "collective", "kernel_us": 300, "group": group, "rounds": rounds}
+    flags = ("--name", name, "--gpus", "all", *flags)
+    return [Load(**common, **each).start(node, *flags) for each in layout]
+
+
+def expect_finished(node, ranks, layout):
+    assert [rank.finish() for rank in ranks] == [ROUNDS * each.get("threads", 1) for each in layout]
+    assert [rank.process.err for rank in ranks] == [""] * len(ranks)
+
+
+@every_layout
+def test_collective_finishes_beside_a_rival_on_one_of_its_gpus(node, layout):
+    enter(node, "rival", "--gpus", "all", load=Load(sync_every=20)).let_loose()
+    expect_finished(node, start(node, "job", layout), layout)
+
+
+@every_layout
+def test_two_collectives_on_the_same_gpus_both_finish(node, layout):
+    # The first never ends, so the second has a rival throughout.
+    endless = start(node, "first", [{**each, "sync_every": 10} for each in layout], rounds=0)
+    ranks = start(node, "second", layout, "--weight", "200", group=2)
+    before = node.machine.launches(pids=[endless[0].pid])
+    expect_finished(node, ranks, layout)
+    assert events(node, endless[0]) > 0
+    wait_until(lambda: node.machine.launches(pids=[endless[0].pid]) > before + 100, "the first")
+
+
+@every_layout
+def test_collective_finishes_under_a_cap(node, layout):
+    expect_finished(node, start(node, "job", layout, "--compute", "40%"), layout)
+
+
+def test_collective_does_not_escape_its_cap(node):
+    layout = [{**each, "in_step": True} for each in LAYOUTS["processes-two-gpus"]]
+    ranks = start(node, "job", layout, "--compute", "30%", rounds=0)
+    let_loose(node, *ranks)
+    expect_time(node, ranks, 30)

@@ -1,0 +1,106 @@
+"""Nothing that happens to a holder or to the daemon keeps a rival waiting."""
+
+import os
+import random
+import signal
+
+import pytest
+
+from harness import wait_until
+from harness.contest import enter, expect_progress, expect_split, let_loose, pair, settles
+from harness.load import Load, watch
+
+# An app that is held has under 1% of the time beside this weight.
+HEAVY = ("--weight", "10000")
+
+
+def has_the_gpu(node, app, least=0.8):
+    settles(node, lambda seen: seen.share(app.pid) > least, seconds=0.25)
+
+
+def is_held(node, app):
+    settles(node, lambda seen: seen.share(app.pid) < 0.1 and seen.share() > 0.6, seconds=0.25)
+
+
+@pytest.mark.parametrize("flags", [HEAVY, ("--priority", "high")], ids=["heavy", "high"])
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
+def test_rival_goes_on_when_the_holder_is(node, flags, number):
+    holder, rival = pair(node, *flags)
+    is_held(node, rival)
+    os.kill(holder.pid, number)
+    has_the_gpu(node, rival)
+    if number == signal.SIGSTOP:
+        os.kill(holder.pid, signal.SIGCONT)
+        is_held(node, rival)
+
+
+@pytest.mark.parametrize(
+    "flags", [(), HEAVY, ("--priority", "high")], ids=["equal", "heavy", "high"]
+)
+def test_rival_goes_on_beside_an_endless_kernel(node, flags):
+    rival = enter(node, "rival")
+    stuck = Load("endless").start(node, "--name", "stuck", *flags)
+    let_loose(node, rival)
+    expect_progress(node, stuck, seconds=0.3)
+    # The kernel keeps the half that the hardware gives it. Holding the rival back gains nothing.
+    has_the_gpu(node, rival, least=0.35)
+
+
+def test_app_that_is_stopped_while_held_holds_nobody_up(node):
+    held, other = pair(node, "--weight", "1")
+    is_held(node, held)
+    os.kill(held.pid, signal.SIGSTOP)
+    has_the_gpu(node, other)
+
+
+def test_apps_go_on_while_the_daemon_is_stopped_and_take_turns_again_after(node):
+    daemon = node.daemon()
+    heavy, light = pair(node, "--weight", "900")
+    expect_split(node, {light: 10})
+    os.kill(daemon.pid, signal.SIGSTOP)
+    expect_split(node, {heavy: 50, light: 50})
+    os.kill(daemon.pid, signal.SIGCONT)
+    expect_split(node, {light: 10})
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "ended"])
+def test_apps_go_on_without_the_daemon_and_the_next_one_restores_their_shares(node, number):
+    daemon = node.daemon()
+    heavy, light = pair(node)
+    node.gpushare("set", "one", "--weight", "900")
+    expect_split(node, {light: 10})
+    daemon.send_signal(number)
+    daemon.finish()
+    expect_split(node, {heavy: 50, light: 50})
+    node.daemon()
+    expect_split(node, {light: 10})
+    assert all(line.startswith("gpushare: ") for line in light.process.err.splitlines())
+
+
+def test_capped_app_does_not_hang_when_the_daemon_is_killed(node):
+    daemon = node.daemon()
+    app = enter(node, "capped", "--compute", "1%")
+    let_loose(node, app)
+    wait_until(lambda: watch(node.machine, 0.05).share() == 0, "the app to be held")
+    daemon.end()
+    has_the_gpu(node, app)
+
+
+@pytest.mark.parametrize("damage", ["ones", "noise", "truncated"])
+def test_damaged_segment_harms_neither_the_daemon_nor_the_rivals(node, damage):
+    daemon = node.daemon()
+    heavy, light = pair(node, "--weight", "300")
+    damaged = enter(node, "damaged", "--weight", "1000")
+    let_loose(node, damaged)
+    # Stopped, it cannot repair the words or crash on them, so the daemon keeps reading them.
+    os.kill(damaged.pid, signal.SIGSTOP)
+    [path] = node.dir.glob("user-*/app-damaged/*.segment")
+    size = 16 * 1024
+    with path.open("r+b") as segment:
+        if damage == "truncated":
+            segment.truncate(0)
+        else:
+            segment.write(b"\xff" * size if damage == "ones" else random.Random(1).randbytes(size))
+    expect_split(node, {heavy: 75, light: 25})
+    assert {"one", "other"} <= {app["name"] for app in node.status()["apps"]}
+    assert daemon.poll() is None

@@ -1,0 +1,194 @@
+"""Weights, caps and priorities divide a GPU's time."""
+
+import os
+import re
+import signal
+import statistics
+
+import pytest
+
+from harness import wait_until
+from harness.contest import (
+    enter,
+    expect_progress,
+    expect_split,
+    expect_time,
+    has_run,
+    let_loose,
+    pair,
+    settles,
+)
+from harness.load import FORMS, Load, watch
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_weight_holds_back_every_form_of_submission(node, form):
+    light, heavy = pair(node, "--weight", "33", load=Load(form=form, graph_nodes=4))
+    expect_split(node, {light: 25, heavy: 75})
+
+
+@pytest.mark.parametrize(
+    "load",
+    [Load(kernel_us=100), Load(kernel_us=20_000), Load(streams=4), Load(threads=2)],
+    ids=["short", "long", "streams", "threads"],
+)
+def test_share_does_not_depend_on_kernel_lengths_or_streams(node, load):
+    heavy, light = pair(node, "--weight", "300", load=load)
+    expect_split(node, {heavy: 75, light: 25})
+
+
+def test_more_processes_earn_an_app_no_more_time(node):
+    many = [enter(node, "many") for _ in range(3)]
+    single = enter(node, "single")
+    let_loose(node, single, *many)
+    expect_split(node, {single: 50})
+
+
+def test_time_that_a_heavy_app_leaves_goes_to_the_others(node):
+    bursty, other = pair(node, "--weight", "1000", load=Load("burst", busy_ms=2, idle_ms=20))
+    settles(node, lambda seen: seen.share(other.pid) > 0.75 and seen.share(bursty.pid) > 0.03)
+
+
+def test_idle_app_hoards_no_credit(node):
+    sleeper, other = pair(node)
+    os.kill(sleeper.pid, signal.SIGSTOP)
+    expect_progress(node, other, seconds=1.5)
+    before = has_run(node, other)
+    os.kill(sleeper.pid, signal.SIGCONT)
+    # With a hoard it would have all of this in one piece.
+    expect_progress(node, sleeper, seconds=0.6)
+    assert has_run(node, other) - before > 0.25
+
+
+@pytest.mark.parametrize("mode", ["time-slicing", "memory-slicing", "exclusive"])
+def test_cap_holds_on_an_idle_gpu_in_every_mode(node, mode):
+    node.daemon()
+    node.gpushare("mode", "0", mode)
+    app = enter(node, "capped", "--compute", "30%", "--gpus", "0", "--memory", "1G")
+    let_loose(node, app)
+    expect_time(node, app, 30)
+
+
+@pytest.mark.parametrize("mode", ["time-slicing", "memory-slicing"])
+def test_cap_beats_a_weight_and_the_rest_goes_to_the_rival(node, mode):
+    node.daemon()
+    node.gpushare("mode", "0", mode, "--default-memory", "1G")
+    capped, other = pair(node, "--compute", "20%", "--weight", "1000", load=Load(form="graph"))
+    settles(node, lambda seen: 0.13 < seen.share(capped.pid) < 0.27 < seen.share(other.pid) - 0.35)
+
+
+@pytest.mark.parametrize(("priority", "part"), [("high", 95), ("low", 5)])
+def test_higher_class_goes_first_and_the_lower_keeps_its_minimum(node, priority, part):
+    one, _ = pair(node, "--priority", priority)
+    expect_split(node, {one: part}, margin=3, seconds=1)
+
+
+def test_request_of_high_priority_does_not_share_the_gpu_with_training(node):
+    request = Load("request", busy_ms=20, idle_ms=20)
+    trainers = [enter(node, f"train-{number}") for number in range(3)]
+    let_loose(node, *trainers)
+    server = request.start(node, "--name", "server", "--priority", "high")
+
+    def typical_wait_ms():
+        waits = [each.wait_ns / 1e6 for each in server.requests()[-9:]]
+        return statistics.median(waits) if len(waits) == 9 else float("inf")
+
+    # As one of four equals it would wait for 60 ms.
+    wait_until(lambda: typical_wait_ms() < 20, "short waits")
+    expect_progress(node, *trainers, seconds=0.02)
+
+
+def test_weight_cap_and_priority_change_while_the_app_runs(node):
+    one, _ = pair(node)
+    expect_split(node, {one: 50})
+    node.gpushare("set", "one", "--weight", "300")
+    expect_split(node, {one: 75})
+    node.gpushare("set", "one", "--compute", "20%")
+    expect_time(node, one, 20)
+    node.gpushare("set", "one", "--compute", "none")
+    expect_split(node, {one: 75})
+    node.gpushare("set", "one", "--priority", "low")
+    expect_split(node, {one: 5})
+
+
+def test_cap_can_be_put_on_a_lone_app_and_lifted(node):
+    app = Load(sync_every=20).start(node, "--name", "train")
+    node.gpushare("set", "train", "--compute", "30%")
+    expect_time(node, app, 30)
+    node.gpushare("set", "train", "--compute", "none")
+    settles(node, lambda seen: seen.share(app.pid) > 0.8)
+
+
+def times(node):
+    return {app["name"]: app["bindings"][0]["time"] for app in node.status()["apps"]}
+
+
+def test_status_shows_the_share_received_beside_the_one_asked_for(node):
+    other = enter(node, "other", "--weight", "30")
+    expect_progress(node, other, seconds=0.01)
+    assert times(node) == {"other": {"asked": 100, "received": None}}
+    assert "asked" not in node.gpushare("status").stdout
+
+    one = enter(node, "one", "--weight", "70")
+    let_loose(node, one, other)
+
+    def agrees_with_the_record():
+        true, shown = 100 * watch(node.machine, 0.5).share(one.pid), times(node)["one"]["received"]
+        return abs(true - 70) < 8 and abs(shown - true) < 8
+
+    wait_until(agrees_with_the_record, "status to agree with the record")
+    assert {name: round(each["asked"]) for name, each in times(node).items()} == {
+        "one": 70,
+        "other": 30,
+    }
+    text = node.gpushare("status").stdout
+    assert re.search(r"\bone\b.*time \d+%, asked 70%", text), text
+    assert re.search(r"\bother\b.*time \d+%, asked 30%", text), text
+
+
+def preload(node, env=None, **settings):
+    return Load(sync_every=20).start(node, env=node.preloaded(env, **settings))
+
+
+def test_weight_warns_once_with_no_daemon_and_applies_when_one_appears(node):
+    heavy, light = preload(node, app="heavy", weight="300"), preload(node, app="light")
+    expect_split(node, {heavy: 50})
+    node.daemon()
+    expect_split(node, {heavy: 75, light: 25})
+    [message] = heavy.process.err.splitlines()
+    assert "weight" in message and "daemon" in message
+    assert light.process.err == ""
+
+
+def test_cap_warns_once_with_no_daemon_and_applies_when_one_appears(node):
+    app = preload(node, compute="30%")
+    settles(node, lambda seen: seen.share(app.pid) > 0.7, seconds=0.2)
+    node.daemon()
+    expect_time(node, app, 30)
+    [message] = app.process.err.splitlines()
+    assert "cap" in message and "daemon" in message
+
+
+def test_hamis_sm_limits_are_caps(node):
+    node.daemon()
+    small, large = (
+        preload(node, {"CUDA_DEVICE_SM_LIMIT": str(limit)}, app=f"cap-{limit}")
+        for limit in (15, 60)
+    )
+    expect_time(node, small, 15)
+    expect_time(node, large, 60)
+    assert small.process.err == large.process.err == ""
+
+
+def test_hamis_priority_zero_goes_first(node):
+    node.daemon()
+    first, _ = (preload(node, {"CUDA_TASK_PRIORITY": each}, app=f"task-{each}") for each in "01")
+    expect_split(node, {first: 95})
+
+
+def test_app_with_turns_disabled_is_never_held_and_holds_nobody_up(node):
+    other = enter(node, "other")
+    free = preload(node, app="free", compute="10%", disable="turns")
+    other.let_loose()
+    expect_split(node, {free: 50, other: 50})
+    assert [name for name in node.machine.calls(free.pid) if "Event" in name] == []

@@ -1,0 +1,87 @@
+"""Under the system daemon, time goes to users first, and high priority takes a grant."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import BUILD, GPUSHARE, SHIM, Node, need
+from harness.contest import enter, expect_split, let_loose
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users needs root")
+
+
+@pytest.fixture
+def node():
+    """One GPU, in a folder that every user can reach, with copies of the programs."""
+    with tempfile.TemporaryDirectory(prefix="gpushare-users-") as name:
+        root = Path(name)
+        root.chmod(0o755)
+        for file in [GPUSHARE, SHIM, *BUILD.glob("libgpusim_*.so")]:
+            shutil.copy(file, root)
+        node = Node(root / "node", 1, build=root, contended=True)
+        shutil.copy(node.compile("load.c"), root / "load.c")
+        yield node
+        node.close()
+
+
+class User:
+    """Stands in for the node, and starts those copies under another uid."""
+
+    def __init__(self, node, uid):
+        self.node, self.uid, self.programs = node, uid, node.root.parent
+        setpriv = need("setpriv", "install util-linux")
+        self.switch = [setpriv, f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
+
+    def compile(self, source):
+        return self.programs / source
+
+    def start(self, program, *arguments, env=None):
+        copy = self.programs / Path(program).name
+        return self.node.start(*self.switch, copy, *arguments, env=env)
+
+    def gpushare(self, *arguments):
+        return self.node.run(*self.switch, self.programs / GPUSHARE.name, *arguments, check=False)
+
+
+@pytest.fixture
+def users(node):
+    node.daemon("--system", "--config", os.devnull)
+    return User(node, 61001), User(node, 61002)
+
+
+def test_time_is_divided_among_users_and_then_by_weight(node, users):
+    alice, bob = users
+    heavy, light = (
+        enter(alice, "heavy", "--weight", "4000"),
+        enter(alice, "light", "--weight", "1000"),
+    )
+    single = enter(bob, "single", "--weight", "1")
+    let_loose(node, heavy, light, single)
+    expect_split(node, {heavy: 40, light: 10, single: 50})
+
+
+def test_high_priority_takes_an_admins_grant(node, users):
+    alice, bob = users
+    eager, other = enter(alice, "eager", "--priority", "high"), enter(bob, "other")
+    let_loose(node, eager, other)
+    [message] = eager.process.err.splitlines()
+    assert "normal priority" in message and "grant" in message
+    expect_split(node, {eager: 50})
+
+    refused = alice.gpushare("set", "eager", "--priority", "high")
+    assert refused.returncode != 0 and "grant" in refused.stderr
+    expect_split(node, {eager: 50})
+
+    node.gpushare("set", f"{alice.uid}/eager", "--priority", "high")
+    expect_split(node, {eager: 95})
+
+
+def test_low_priority_takes_no_grant(node, users):
+    alice, bob = users
+    modest, other = enter(alice, "modest"), enter(bob, "other")
+    let_loose(node, modest, other)
+    assert alice.gpushare("set", "modest", "--priority", "low").returncode == 0
+    expect_split(node, {modest: 5})
