@@ -1,4 +1,4 @@
-"""Reports what the shim adds to a call, beside any peer, and what the daemon costs.
+"""Reports what the shim adds to a call, what the daemon costs, and how GPU time is shared.
 
 Exits 1 if a target is missed, and 2 if something could not be measured.
 """
@@ -30,7 +30,7 @@ class Call:
 
 
 CALLS = {
-    "launch": Call("`cuLaunchKernel`", Workload("launch")),
+    "launch": Call("`cuLaunchKernel`", Workload("launch"), 40),
     **{
         f"{kind}-{live}": Call(
             f"alloc + free, {text}, {live:,} live", Workload("alloc", size, live), 400
@@ -40,7 +40,9 @@ CALLS = {
     },
     "meminfo": Call("`cuMemGetInfo`", Workload("meminfo"), 150),
 }
-ROWS = [*CALLS, "size", "start-up", "daemon"]
+# Each of these rows is a script beside this one, which prints a table of its own.
+SCRIPTS = ["daemon", "turns"]
+ROWS = [*CALLS, "size", "start-up", *SCRIPTS]
 
 
 def duration(nanoseconds: float) -> str:
@@ -155,8 +157,8 @@ def shim_meets_targets(rows: list[str], arguments: argparse.Namespace) -> bool:
     return not table.missed
 
 
-def daemon_meets_targets() -> bool:
-    script = Path(__file__).with_name("daemon.py")
+def script_meets_targets(row: str) -> bool:
+    script = Path(__file__).with_name(f"{row}.py")
     code = subprocess.run([sys.executable, script], cwd=ROOT).returncode
     if code not in (0, 1):
         raise MeasurementError(f"{script.name} exited {code}")
@@ -169,9 +171,10 @@ def main() -> int:
     if os.getloadavg()[0] > (os.cpu_count() or 1) / 2:
         print("The machine is busy: times will be high. Counts are unaffected.", file=sys.stderr)
     try:
-        met = rows == ["daemon"] or shim_meets_targets(rows, arguments)
-        if "daemon" in rows:
-            met &= daemon_meets_targets()
+        met = set(rows) <= set(SCRIPTS) or shim_meets_targets(rows, arguments)
+        for row in SCRIPTS:
+            if row in rows:
+                met &= script_meets_targets(row)
     except MeasurementError as error:
         print(f"scripts/bench: {error}", file=sys.stderr)
         return 2

@@ -1,4 +1,4 @@
-"""Two Python programs share a GPU. One meets its quota, which is raised while it runs."""
+"""Python programs share a GPU: its memory under quotas, and its time by weight."""
 
 import argparse
 import contextlib
@@ -19,6 +19,7 @@ HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "target/release"
 ROOM_NEEDED = 5 * GIB
 TIME_LIMIT_S = 120
+CONTEST_S = 2
 
 
 class DemoError(Exception):
@@ -48,10 +49,12 @@ class Stage:
         self.env["GPUSHARE_STATE_DIR"] = str(self.folder / "state")
         self.env["GPUSHARE_CONFIG"] = os.devnull
         self.env["PYTHONUNBUFFERED"] = "1"
+        self.env["PYTHONPATH"] = str(HERE.parent)
 
     def simulate(self) -> None:
         machine = self.folder / "sim"
-        subprocess.run([BUILD / "gpusim", "init", machine], stdout=subprocess.DEVNULL, check=True)
+        for arguments in ("init", machine), ("set", machine, "contended=true"):
+            subprocess.run([BUILD / "gpusim", *arguments], stdout=subprocess.DEVNULL, check=True)
         self.env |= {"GPUSIM_DIR": str(machine), "LD_LIBRARY_PATH": str(machine / "lib")}
 
     def start(self, *arguments: str) -> subprocess.Popen[str]:
@@ -69,6 +72,13 @@ class Stage:
         run = ["run", "--name", name, "--gpus", str(gpu), "--memory", quota, "--"]
         print(f"$ gpushare {shlex.join(run)} python worker.py {mib} &")
         return self.start(*run, sys.executable, "worker.py", str(mib))
+
+    def start_spinner(self, name: str, gpu: int, weight: int) -> subprocess.Popen[str]:
+        run = ["run", "--name", name, "--gpus", str(gpu), "--weight", str(weight), "--"]
+        print(f"$ gpushare {shlex.join(run)} python spinner.py &")
+        spinner = self.start(*run, sys.executable, "spinner.py")
+        relay(name, spinner, until="running")
+        return spinner
 
     def command(self, *arguments: str) -> None:
         print(f"$ gpushare {shlex.join(arguments)}", flush=True)
@@ -101,6 +111,31 @@ def relay(name: str, worker: subprocess.Popen[str], *, until: str, never: str = 
     raise DemoError(f"{name} did not say {until!r}")
 
 
+def kernels_run(spinner: subprocess.Popen[str]) -> int:
+    assert spinner.stdin and spinner.stdout
+    print(file=spinner.stdin, flush=True)
+    if not (line := spinner.stdout.readline()).strip().isdigit():
+        raise DemoError(f"a program said {line!r}")
+    return int(line)
+
+
+def show_shares(spinners: dict[str, subprocess.Popen[str]]) -> None:
+    for spinner in spinners.values():
+        kernels_run(spinner)
+    time.sleep(CONTEST_S)
+    counts = {name: kernels_run(spinner) for name, spinner in spinners.items()}
+    for name, count in counts.items():
+        part = count / max(1, sum(counts.values()))
+        print(f"  in {CONTEST_S} s, {name} ran {part:.0%} of the kernels")
+
+
+def finish(*programs: subprocess.Popen[str]) -> None:
+    for program in programs:
+        program.communicate()
+        if program.returncode != 0:
+            raise DemoError(f"a program exited with {program.returncode}")
+
+
 def play(stage: Stage, simulator: bool) -> None:
     installed = None if simulator else installed_gpu()
     if installed:
@@ -126,11 +161,20 @@ def play(stage: Stage, simulator: bool) -> None:
     relay("train", train, until="got all")
     stage.command("status")
 
-    for worker in (serve, train):
-        worker.communicate()
-        if worker.returncode != 0:
-            raise DemoError(f"a program exited with {worker.returncode}")
-    print("\nBoth programs have finished.")
+    finish(serve, train)
+
+    print("\n4. Two programs each want all of the GPU's time. Their weights divide it.\n")
+    weights = {"big": 70, "small": 30}
+    spinners = {name: stage.start_spinner(name, gpu, weight) for name, weight in weights.items()}
+    show_shares(spinners)
+    stage.command("status")
+
+    print("\n5. A weight is changed while they run. Status averages the last few seconds.\n")
+    stage.command("set", "big", "--weight", "10")
+    show_shares(spinners)
+    stage.command("status")
+    finish(*spinners.values())
+    print("\nAll programs have finished.")
 
 
 def give_up(number: int, _frame: object) -> None:

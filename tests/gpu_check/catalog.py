@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from gpu_check.checks import daemon, frameworks, quota
+from gpu_check.checks import daemon, frameworks, quota, turns
 from gpu_check.lab import SKIP, Lab, Skip
 from gpu_check.probes import (
     arrays,
@@ -16,13 +16,14 @@ from gpu_check.probes import (
     startup,
     work,
 )
+from gpu_check.probes import turns as turn_probes
 
 SKIPPED = 77
 
 PROBES = (startup, contexts, figures, memory, arrays, pools, sharing, capture, work)
-CHECKS = {
-    check.name: check for module in (quota, daemon, *PROBES, frameworks) for check in module.CHECKS
-}
+MODULES = (quota, daemon, *PROBES, turn_probes, turns, frameworks)
+GROUPS = [*(module.CHECKS for module in MODULES), turns.FRAMEWORK_CHECKS]
+CHECKS = {check.name: check for group in GROUPS for check in group}
 
 
 def run_one(name: str, gpu: str, build: str, folder: str) -> int:

@@ -39,12 +39,12 @@ def slow_library(node, total):
 
 def test_the_shim_runs_on_the_do_nothing_driver_and_each_target_is_judged(node):
     pairs = [f"{size}-{live}" for size in ("small", "large") for live in (0, 1000, 100_000)]
-    rows = [*pairs, "meminfo", "size", "start-up"]
+    rows = ["launch", *pairs, "meminfo", "size", "start-up"]
 
-    done = node.run(*BENCH, "launch", *rows, check=False, timeout=300)
+    done = node.run(*BENCH, *rows, check=False, timeout=300)
 
     verdicts = re.findall(r": \**(met|MISSED)", done.stdout)
-    assert len(verdicts) == len(rows) + done.stdout.count("| growth") == 11, done.stderr
+    assert len(verdicts) == len(rows) + done.stdout.count("| growth") == 12, done.stderr
     assert done.returncode == ("MISSED" in verdicts)
 
 

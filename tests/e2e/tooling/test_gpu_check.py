@@ -1,6 +1,7 @@
 """scripts/gpu-check passes on the simulator, and fails where it should."""
 
 import json
+import shutil
 
 import pytest
 
@@ -22,10 +23,11 @@ def gpu_check(node, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("group", "gpus"), [("probe", None), ("quota", None), ("daemon", None), ("daemon", 1)]
+    ("group", "gpus"),
+    [("probe", None), ("quota", None), ("daemon", None), ("daemon", 1), ("time", 1)],
 )
 def test_all_that_needs_no_framework_passes_on_the_simulator(make_node, group, gpus):
-    node = make_node(gpus)
+    node = make_node(gpus, contended=group == "time")
     listed = [line.split()[0] for line in node.run(GPU_CHECK, "--list", group).stdout.splitlines()]
 
     code, checks = gpu_check(node, group)
@@ -38,13 +40,25 @@ def test_all_that_needs_no_framework_passes_on_the_simulator(make_node, group, g
     wait_until(lambda: node.machine.record().processes == [], "every app to end")
 
 
-def test_a_library_that_limits_nothing_fails_every_quota_check(node, tmp_path):
+@pytest.fixture
+def build(node, tmp_path):
+    """Binaries whose library does nothing."""
     build = tmp_path / "build"
     build.mkdir()
-    (build / "gpushare").symlink_to(GPUSHARE)
+    shutil.copy(GPUSHARE, build)
     empty = ["-shared", "-x", "c", "/dev/null", "-o", build / "libgpushare.so"]
     node.run(need("cc", "install gcc"), *empty)
+    return build
 
+
+def test_a_library_that_holds_nobody_back_fails_the_check_of_a_cap(make_node, build):
+    code, checks = gpu_check(make_node(1, contended=True), "--build", build, "time/cap")
+
+    assert code == 1
+    assert checks["time/cap"]["outcome"] == "FAILED"
+
+
+def test_a_library_that_limits_nothing_fails_every_quota_check(node, build):
     code, checks = gpu_check(node, "--build", build, "quota")
 
     assert code == 1

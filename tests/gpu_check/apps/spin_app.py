@@ -1,0 +1,51 @@
+"""Keeps a GPU busy through the driver, with kernels of as many microseconds as its argument.
+
+The kernels watch the clock, so they measure GPU time only while far shorter than a time slice.
+"""
+
+import ctypes
+import sys
+
+from gpu_check.apps.busy import Busy
+from gpu_check.apps.serve import serve
+from gpu_check.driver import CAPTURE_GLOBAL, Cuda
+
+ROUND_US = 20_000
+
+
+class SpinApp(Busy):
+    def __init__(self, kernel_us: int) -> None:
+        super().__init__(self.spin)
+        self.kernel_us = kernel_us
+        self.cuda = Cuda()
+        self.cuda.open()
+
+    def spin(self) -> None:
+        self.cuda.call("cuCtxSetCurrent", self.cuda.context)
+        for _ in range(ROUND_US // self.kernel_us):
+            self.cuda.spin(self.kernel_us / 1e6)
+        self.cuda.synchronize()
+
+    def count_in_graph(self, launches: int, replays: int) -> int:
+        """Captures launches that each add 1 to a word, and gives the word after the replays."""
+        cuda = self.cuda
+        address = cuda.make("cuMemAlloc_v2", 4)
+        cuda.call("cuMemsetD32Async", address, 0, 1, cuda.stream)
+        cuda.add(address, 0, 1)
+        # This is still running during the capture, so the shim has events to ask about.
+        cuda.spin(0.05)
+        cuda.call("cuStreamBeginCapture_v2", cuda.stream, CAPTURE_GLOBAL)
+        for _ in range(launches):
+            cuda.add(address, 1, 1)
+        graph = cuda.read("cuStreamEndCapture", cuda.stream)
+        executable = cuda.make("cuGraphInstantiateWithFlags", graph, 0)
+        for _ in range(replays):
+            cuda.call("cuGraphLaunch", executable, cuda.stream)
+        cuda.synchronize()
+        word = ctypes.c_uint32()
+        cuda.call("cuMemcpyDtoH_v2", ctypes.byref(word), address, 4)
+        return word.value
+
+
+if __name__ == "__main__":
+    serve(SpinApp(int(sys.argv[1])))

@@ -1,0 +1,126 @@
+"""Sharing GPU time, judged by the work that the apps get done."""
+
+import importlib.util
+import statistics
+import time
+from collections.abc import Sequence
+
+from gpu_check.checks.compare import expect_same
+from gpu_check.checks.daemon import Daemon
+from gpu_check.lab import App, Lab, Skip, checks_of, python_app
+from gpu_check.rates import expect_near, first_share, rates, spin_app
+
+MARGIN = 5
+MOST_OVERHEAD = 1
+
+
+def start(lab: Lab, name: str, command: Sequence[str], *flags: str) -> App:
+    run = [str(lab.gpushare), "run", "--name", name, "--gpus", lab.gpu, *flags, "--"]
+    return lab.start([*run, *command], {})
+
+
+def begin(*apps: App) -> None:
+    """Sets the apps to work, once all have warmed up."""
+    for app in apps:
+        app.ask("time", 2)
+    for app in apps:
+        app.ask("begin")
+
+
+def finish(lab: Lab, *apps: App) -> None:
+    for app in apps:
+        app.ask("end")
+    lab.expect("exit codes", [app.finish() for app in apps], [0] * len(apps))
+
+
+def split_by_weight(lab: Lab, heavy: Sequence[str], light: Sequence[str]) -> None:
+    daemon = Daemon(lab)
+    apps = start(lab, "one", heavy, "--weight", "300"), start(lab, "other", light)
+    begin(*apps)
+    expect_near(lab, "per cent of the work at 3:1", lambda: first_share(apps), 75, MARGIN)
+    print(daemon.do("status"))
+    daemon.do("set", "other", "--weight", "1200")
+    expect_near(lab, "per cent of the work at 1:4", lambda: first_share(apps), 20, MARGIN)
+    finish(lab, *apps)
+
+
+def held_to_cap(lab: Lab, command: Sequence[str]) -> None:
+    daemon, app = Daemon(lab), start(lab, "capped", command)
+    begin(app)
+    full = max(rates([app], 0.5)[0] for _ in range(3))
+    lab.note("rounds a second with no cap", round(full, 1))
+    daemon.do("set", "capped", "--compute", "30%")
+    # It first spends what its cap let it save up.
+    time.sleep(0.5)
+    expect_near(lab, "per cent of that at 30%", lambda: 100 * rates([app])[0] / full, 30, MARGIN)
+    finish(lab, app)
+
+
+def weights(lab: Lab) -> None:
+    """Weights divide the GPU between short kernels and longer ones, and change live."""
+    split_by_weight(lab, spin_app(200), spin_app(400))
+
+
+def cap(lab: Lab) -> None:
+    """A cap holds on an idle GPU."""
+    held_to_cap(lab, spin_app(200))
+
+
+def capture(lab: Lab) -> None:
+    """A graph of 1,000 launches that is captured during a contest replays right."""
+    daemon = Daemon(lab)
+    rival, app = start(lab, "rival", spin_app(200)), start(lab, "graph", spin_app(200))
+    begin(rival)
+    lab.expect("the count after 5 replays", app.ask("count_in_graph", 1000, 5), 5000)
+    lab.expect("it took turns", daemon.bindings()["graph"]["time"]["received"] is not None, True)
+    finish(lab, rival, app)
+
+
+def torch_app(name: str, *arguments: str) -> list[str]:
+    if importlib.util.find_spec("torch") is None:
+        raise Skip("this Python has no torch")
+    return python_app(name, *arguments)
+
+
+def torch_weights(lab: Lab) -> None:
+    """Two PyTorch training loops advance in the ratio of their weights."""
+    split_by_weight(lab, torch_app("torch_busy_app"), torch_app("torch_busy_app"))
+
+
+def torch_cap(lab: Lab) -> None:
+    """A PyTorch training loop under a cap of 30% runs at 30% of its speed."""
+    held_to_cap(lab, torch_app("torch_busy_app"))
+
+
+def torch_graph_contested(lab: Lab) -> None:
+    """A training step that is captured and replayed during a contest gives the same losses."""
+    command = torch_app("torch_app", "graph")
+    bare = lab.start(command, lab.bare())
+    Daemon(lab)
+    rival, app = start(lab, "rival", spin_app(200)), start(lab, "graph", command)
+    expected = bare.ask("compute")
+    begin(rival)
+    expect_same(lab, "losses", app.ask("compute"), expected)
+    lab.expect("exit codes", [bare.finish(), app.finish()], [0, 0])
+    finish(lab, rival)
+
+
+def torch_alone(lab: Lab) -> None:
+    """A training loop that is alone on its GPU is less than 1% slower than without gpushare."""
+    command = torch_app("torch_busy_app")
+    Daemon(lab)
+    bare, app = lab.start(command, lab.bare()), start(lab, "alone", command)
+    for each in bare, app:
+        each.ask("time", 2)
+    rounds = max(1, round(0.3 / bare.ask("time", 1)))
+    # By turns, so that the card's clock drifts alike for both.
+    ratios = [app.ask("time", rounds) / bare.ask("time", rounds) for _ in range(9)]
+    added = round(100 * (statistics.median(ratios) - 1), 2)
+    lab.judge("per cent of time added", added, added < MOST_OVERHEAD, f"under {MOST_OVERHEAD}")
+    finish(lab, bare, app)
+
+
+CHECKS = checks_of("time", weights, cap, capture, limit_s=60)
+FRAMEWORK_CHECKS = checks_of(
+    "framework", torch_weights, torch_cap, torch_graph_contested, torch_alone, limit_s=60
+)

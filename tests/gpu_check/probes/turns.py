@@ -1,0 +1,94 @@
+"""What taking turns assumes about the GPU's scheduler and about events."""
+
+import time
+from ctypes import byref, c_uint64
+from functools import partial
+
+from gpu_check.driver import (
+    CAPTURE_RELAXED,
+    NOT_READY,
+    STREAM_NON_BLOCKING,
+    SUCCESS,
+    Cuda,
+)
+from gpu_check.lab import Lab, Skip, checks_of
+from gpu_check.probes.capture import RUINED, capture_around
+from gpu_check.rates import expect_near, first_share, spin_app
+
+DISABLE_TIMING = 2
+CONTEXT_EVENTS_SINCE = 12050
+LAUNCHES = 500
+MOST_EVENT_US = 10
+
+
+def processes_get_equal_slices(lab: Lab) -> None:
+    """A bare GPU goes round the processes that have work, whatever their kernels' lengths."""
+    apps = [lab.start(spin_app(kernel_us), lab.bare()) for kernel_us in (100, 400)]
+    for command in (("time", 2), ("begin",)):
+        for app in apps:
+            app.ask(*command)
+    expect_near(lab, "per cent of the time for the short kernels", lambda: first_share(apps), 50, 8)
+
+
+def events_are_cheap(lab: Lab) -> None:
+    """An event without timing after each kernel of 200 µs adds under 10 µs to it."""
+    cuda = lab.cuda()
+    events = [cuda.make("cuEventCreate", DISABLE_TIMING) for _ in range(LAUNCHES)]
+
+    def microseconds(with_events: bool) -> float:
+        start = time.monotonic()
+        for event in events:
+            cuda.spin(200e-6)
+            if with_events:
+                cuda.call("cuEventRecord", event, cuda.stream)
+        cuda.synchronize()
+        return (time.monotonic() - start) * 1e6 / LAUNCHES
+
+    without, with_events = zip(*[map(microseconds, (False, True)) for _ in range(8)], strict=True)
+    added = round(min(with_events) - min(without), 1)
+    lab.judge("µs added to a kernel", added, added < MOST_EVENT_US, f"under {MOST_EVENT_US}")
+
+
+def context_event_covers_every_stream(lab: Lab) -> None:
+    """cuCtxRecordEvent returns at once, follows all streams' work, and ruins any capture."""
+    cuda = lab.cuda()
+    if cuda.make("cuDriverGetVersion") < CONTEXT_EVENTS_SINCE:
+        raise Skip("this driver has no cuCtxRecordEvent")
+    event = cuda.make("cuEventCreate", DISABLE_TIMING)
+    record = partial(cuda.call, "cuCtxRecordEvent", cuda.context, event)
+    cuda.spin(1)
+    record()
+    lab.expect("the event while a kernel runs", cuda.code("cuEventQuery", event), NOT_READY)
+    cuda.call("cuEventSynchronize", event)
+    lab.expect("the stream after the event", cuda.code("cuStreamQuery", cuda.stream), SUCCESS)
+    lab.expect("around a capture", capture_around(cuda, CAPTURE_RELAXED, record), RUINED)
+
+
+def events_break_no_capture(lab: Lab) -> None:
+    """A relaxed thread can follow work with events during a capture, even on the same stream."""
+    cuda, other = lab.cuda(), Cuda()
+    other.stream = cuda.make("cuStreamCreate", STREAM_NON_BLOCKING)
+    earlier = cuda.make("cuEventCreate", DISABLE_TIMING)
+    codes: list[int] = []
+    cuda.call("cuEventRecord", earlier, cuda.stream)
+    cuda.spin(0)
+    other.spin(1)
+
+    def follow() -> None:
+        cuda.call("cuStreamIsCapturing", other.stream, byref(c_uint64()))
+        cuda.call("cuStreamGetCtx", other.stream, byref(c_uint64()))
+        event = cuda.make("cuEventCreate", DISABLE_TIMING)
+        cuda.call("cuEventRecord", event, other.stream)
+        codes.extend(cuda.code("cuEventQuery", each) for each in (event, earlier))
+
+    lab.expect("the capture", capture_around(cuda, CAPTURE_RELAXED, follow), (SUCCESS, SUCCESS))
+    lab.expect("another stream's event, and the captured one's", codes, [NOT_READY, SUCCESS])
+
+
+CHECKS = checks_of(
+    "time-probe",
+    processes_get_equal_slices,
+    events_are_cheap,
+    context_event_covers_every_stream,
+    events_break_no_capture,
+)
