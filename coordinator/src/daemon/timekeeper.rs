@@ -44,7 +44,7 @@ impl Seat {
     fn read(&mut self, segment: &Segment, now: Micros) -> Sample {
         let slots = segment.slots().used();
         self.reports.resize(slots.len(), Default::default());
-        let mut sample = Sample::default();
+        let (mut sample, mut stalled) = (Sample::default(), 0);
         for (slot, (last, changed_at)) in slots.iter().zip(&mut self.reports) {
             let report = Activity::load(&slot.gpus[self.entry].activity);
             sample.busy = sample
@@ -54,10 +54,13 @@ impl Seat {
                 *changed_at = now;
             }
             if slot.is_live() {
-                sample.running += u32::from(report.is_busy && now - *changed_at <= STALE);
+                let is_running = report.is_busy && now - *changed_at <= STALE;
+                sample.running += u32::from(is_running);
+                stalled += u32::from(is_running && report.is_stalled);
                 sample.is_waiting |= report.is_waiting;
             }
         }
+        sample.is_stalled = stalled > 0 && stalled == sample.running;
         sample
     }
 }

@@ -116,6 +116,8 @@ pub struct Activity {
     pub is_busy: bool,
     /// One of its threads is held at the gate.
     pub is_waiting: bool,
+    /// Some of its work is long overdue, and may never end.
+    pub is_stalled: bool,
 }
 
 impl Activity {
@@ -125,12 +127,16 @@ impl Activity {
             busy_us: word >> 8,
             is_busy: word & 1 != 0,
             is_waiting: word & 2 != 0,
+            is_stalled: word & 4 != 0,
         }
     }
 
     pub fn store(self, word: &AtomicU64) {
         word.store(
-            self.busy_us << 8 | u64::from(self.is_busy) | u64::from(self.is_waiting) << 1,
+            self.busy_us << 8
+                | u64::from(self.is_busy)
+                | u64::from(self.is_waiting) << 1
+                | u64::from(self.is_stalled) << 2,
             SeqCst,
         );
     }

@@ -40,7 +40,7 @@ impl Meter {
         self.watching.load(Relaxed)
     }
 
-    fn has_nvml(&self) -> bool {
+    pub(super) fn has_nvml(&self) -> bool {
         self.nvml.is_some()
     }
 

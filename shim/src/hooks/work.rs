@@ -83,16 +83,18 @@ pub fn synchronise(session: &Session, call: impl Call) -> Code {
 }
 
 pub fn begin_capture(session: &Session, call: impl Call) -> Code {
-    *session.turns.captures.lock() += 1;
+    *session.turns.captures.write() += 1;
     let code = call();
-    *session.turns.captures.lock() -= u32::from(code != OK);
+    *session.turns.captures.write() -= u32::from(code != OK);
     code
 }
 
 pub fn end_capture(session: &Session, call: impl Call) -> Code {
     const CAPTURE_INVALIDATED: Code = 901;
+    const CAPTURE_UNJOINED: Code = 904;
     let code = call();
-    let mut captures = session.turns.captures.lock();
-    *captures = captures.saturating_sub(matches!(code, OK | CAPTURE_INVALIDATED).into());
+    let mut captures = session.turns.captures.write();
+    *captures =
+        captures.saturating_sub(matches!(code, OK | CAPTURE_INVALIDATED | CAPTURE_UNJOINED).into());
     code
 }

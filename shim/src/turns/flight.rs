@@ -11,6 +11,8 @@ use std::collections::VecDeque;
 const WINDOW: Micros = 3000;
 /// The same for the work behind the first submission, should all of it turn out long.
 const WORST_WINDOW: Micros = 4 * WINDOW;
+/// So many may be queued all the same, or the GPU would run dry whenever they turn out short.
+const WORST_COUNT: usize = 6;
 /// What a submission is taken to last until one like it has been timed.
 const UNKNOWN: Length = Length::just(1000);
 /// A gap this short is the host's latency, not the end of the app's demand.
@@ -19,6 +21,8 @@ const LINGER: Micros = 150;
 const LONGEST_GAP: Micros = 100_000;
 /// Work with no history that has taken this long may be waiting for a held thread.
 const STUCK_UNKNOWN: Micros = 100_000;
+/// Work that has taken this long, and twice as long as usual, no longer keeps rivals waiting.
+const STALL: Micros = 200_000;
 /// How often a stuck stream doubles what it lets through.
 const LAST_RESORT: Micros = 250_000;
 
@@ -68,7 +72,17 @@ impl Lane {
     }
 
     fn has_room(&self, now: Micros) -> bool {
-        self.remaining(now) < WINDOW && self.queued.long - self.first().long < WORST_WINDOW
+        let worst = self.queued.long - self.first().long;
+        self.remaining(now) < WINDOW && (worst < WORST_WINDOW || self.markers.len() < WORST_COUNT)
+    }
+
+    /// When to look at it again: before it can drain, and less often the later it is.
+    fn next_look(&self, now: Micros) -> Micros {
+        (self.remaining(now) / 2).max(now.saturating_sub(self.since) / 16)
+    }
+
+    fn is_stalled(&self, now: Micros) -> bool {
+        now.saturating_sub(self.since) > STALL.max(2 * self.first().long)
     }
 
     fn overdue_by(&self, now: Micros, lengths: &Lengths) -> Micros {
@@ -87,6 +101,13 @@ pub enum Queue {
     Empty,
     HasRoom,
     Full,
+}
+
+/// A submitting call under way.
+pub struct Submission {
+    /// The event to record after it.
+    pub event: Option<Handle>,
+    era: u32,
 }
 
 #[derive(Default)]
@@ -108,6 +129,8 @@ pub struct Flight {
     pub is_paused: bool,
     /// The daemon's pulse, if it has been seen to stop there.
     pub dead_pulse: Option<u32>,
+    /// How often contexts have been forgotten.
+    era: u32,
 }
 
 impl Flight {
@@ -128,6 +151,7 @@ impl Flight {
             busy_us: self.busy,
             is_busy: self.has_work() || lingers,
             is_waiting: self.waiters > 0,
+            is_stalled: self.lanes.iter().any(|lane| lane.is_stalled(now)),
         }
     }
 
@@ -144,7 +168,8 @@ impl Flight {
     pub fn queue(&self, id: LaneId, now: Micros) -> Queue {
         match self.lanes.iter().find(|lane| lane.id == id) {
             None => Queue::Empty,
-            Some(lane) if lane.has_room(now) => Queue::HasRoom,
+            // While paused nothing is retired, and the context that is ending may wait for this.
+            Some(lane) if lane.has_room(now) || self.is_paused => Queue::HasRoom,
             Some(_) => Queue::Full,
         }
     }
@@ -168,24 +193,26 @@ impl Flight {
         may
     }
 
-    /// Notes that a submitting call begins, and gives an event to record after it, if one is spare.
-    pub fn begin(&mut self, context: Handle, now: Micros) -> Option<Handle> {
+    /// Notes that a submitting call begins, with an event if one is spare.
+    pub fn begin(&mut self, context: Handle, now: Micros) -> Submission {
         self.count(now);
         if !self.has_work() {
             self.last_progress = Some(now);
         }
         self.calls += 1;
-        let index = self
-            .spare
-            .iter()
-            .rposition(|(owner, _)| *owner == context)?;
-        Some(self.spare.swap_remove(index).1)
+        let index = self.spare.iter().rposition(|(owner, _)| *owner == context);
+        Submission {
+            event: index.map(|index| self.spare.swap_remove(index).1),
+            era: self.era,
+        }
     }
 
-    /// Notes that it has ended. `shape` is given if it submitted work and `event` follows that.
-    pub fn end(&mut self, id: LaneId, event: Option<Handle>, shape: Option<Shape>, now: Micros) {
+    /// Notes that it has ended. `shape` is given if it submitted work and its event follows that.
+    pub fn end(&mut self, id: LaneId, submission: Submission, shape: Option<Shape>, now: Micros) {
         self.count(now);
         self.calls -= 1;
+        // Its event may have gone with a context meanwhile.
+        let event = submission.event.filter(|_| submission.era == self.era);
         let Some((event, shape)) = event.zip(shape) else {
             return self.spare.extend(event.map(|event| (id.context, event)));
         };
@@ -264,15 +291,16 @@ impl Flight {
 
     /// How soon to look again; `None` if there is nothing to look at.
     pub fn next_look(&self, now: Micros) -> Option<Micros> {
-        let soonest = self.lanes.iter().map(|lane| lane.remaining(now)).min();
+        let soonest = self.lanes.iter().map(|lane| lane.next_look(now)).min();
         let blocked = if self.calls > 0 { 1000 } else { 0 };
         self.activity(now)
             .is_busy
-            .then(|| soonest.map_or(blocked, |left| left / 2).clamp(100, 1000))
+            .then(|| soonest.unwrap_or(blocked).clamp(100, 1000))
     }
 
     /// Forgets the events of contexts that have ended.
     pub fn forget(&mut self, gone: &dyn Fn(Handle) -> bool) {
+        self.era = self.era.wrapping_add(1);
         self.lanes.retain(|lane| !gone(lane.id.context));
         self.spare.retain(|(context, _)| !gone(*context));
     }
@@ -293,8 +321,11 @@ mod tests {
         let mut count = 0;
         while flight.queue(LANE, now) != Queue::Full {
             count += 1;
-            flight.begin(1, now);
-            flight.end(LANE, Some(count), Some(Shape::of(0)), now);
+            let submission = Submission {
+                event: Some(count),
+                ..flight.begin(1, now)
+            };
+            flight.end(LANE, submission, Some(Shape::of(0)), now);
         }
         count
     }

@@ -1,6 +1,6 @@
 //! Holding back a thread that submits out of turn.
 
-use super::flight::{Flight, LaneId, Queue};
+use super::flight::{Flight, LaneId, Queue, Submission};
 use super::{Micros, Shape};
 use crate::account::Device;
 use crate::driver::types::{Handle, PER_THREAD};
@@ -12,7 +12,7 @@ use gpushare_protocol::settings::LogLevel;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// How long a thread sleeps while its stream's queue is full.
+/// The longest that a thread sleeps while its stream's queue is full.
 const NAP: Duration = Duration::from_micros(500);
 /// How often a held thread checks on the daemon and on the app's other work.
 const CHECK: Duration = Duration::from_millis(5);
@@ -73,11 +73,13 @@ impl Session {
             thread,
         };
 
-        let spare = self.await_turn(device, lane);
+        let submission = self.await_turn(device, lane);
         let code = call();
         let record =
             |event| code == OK && cuda.runs(stream) && cuda.cuEventRecord(event, stream) == OK;
-        self.mark(device, lane, spare, shape, record);
+        // No capture may begin between the check and the record.
+        let _captures = self.turns.captures.read();
+        self.mark(device, lane, submission, shape, record);
         code
     }
 
@@ -86,18 +88,20 @@ impl Session {
         &self,
         device: &Device,
         lane: LaneId,
-        spare: Option<Handle>,
+        mut submission: Submission,
         shape: Shape,
         record: impl FnOnce(Handle) -> bool,
     ) {
-        let event = spare.or_else(|| self.cuda.relaxed(|| self.cuda.new_event(lane.context)));
-        let shape = event.is_some_and(record).then_some(shape);
+        submission.event = submission
+            .event
+            .or_else(|| self.cuda.relaxed(|| self.cuda.new_event(lane.context)));
+        let shape = submission.event.is_some_and(record).then_some(shape);
         let mut flight = device.flight.lock();
-        flight.end(lane, event, shape, self.turns.now());
+        flight.end(lane, submission, shape, self.turns.now());
     }
 
     /// Waits until the submission may go, and begins it.
-    fn await_turn(&'static self, device: &Device, lane: LaneId) -> Option<Handle> {
+    fn await_turn(&'static self, device: &Device, lane: LaneId) -> Submission {
         let (turn, mut wait) = (&device.terms.turn, Wait::default());
         loop {
             let gate = turn.gate.get();
@@ -120,9 +124,12 @@ impl Session {
                 || flight.last_resort(lane, now);
 
             wait.count_in(&mut flight, is_held && !may_go);
-            let spare = may_go.then(|| flight.begin(lane.context, now));
+            let submission = may_go.then(|| flight.begin(lane.context, now));
             self.report(device, &flight, now);
             let has_just_lapsed = flight.dead_pulse != dead_pulse;
+            let nap = flight
+                .next_look(now)
+                .map_or(NAP, |micros| NAP.min(Duration::from_micros(micros)));
             drop(flight);
 
             if has_just_lapsed {
@@ -131,14 +138,14 @@ impl Session {
                     "the daemon has gone quiet; going on without turns",
                 );
             }
-            if let Some(spare) = spare {
+            if let Some(submission) = submission {
                 self.rouse_pacer();
-                return spare;
+                return submission;
             }
             if is_held {
                 turn.gate.wait(gate, if could_rescue { NAP } else { CHECK });
             } else {
-                std::thread::sleep(NAP);
+                std::thread::sleep(nap);
             }
         }
     }

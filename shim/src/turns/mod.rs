@@ -16,9 +16,9 @@ pub use flight::Flight;
 pub use lengths::Shape;
 
 use crate::account::Device;
-use crate::process::Mutex;
 use crate::session::Session;
 use gpushare_protocol::segment::Signal;
+use rustix_futex_sync::RwLock;
 use std::time::Instant;
 
 /// Microseconds, on this process's own clock.
@@ -30,7 +30,7 @@ pub struct Turns {
     born: Instant,
     pacer: pacer::Pacer,
     /// At least as many as there are graph captures under way.
-    pub captures: Mutex<u32>,
+    pub captures: RwLock<u32>,
 }
 
 impl Turns {
@@ -39,7 +39,7 @@ impl Turns {
             paced,
             born: Instant::now(),
             pacer: Default::default(),
-            captures: Mutex::new(0),
+            captures: RwLock::new(0),
         }
     }
 

@@ -118,32 +118,38 @@ impl Session {
                 .iter()
                 .filter(|device| begun >> device.entry & 1 != 0)
             {
-                fork::unless_paused(|| self.mark_backlog(device));
+                if fork::unless_paused(|| self.mark_backlog(device))
+                    .flatten()
+                    .is_none()
+                {
+                    // The next round tries again.
+                    self.turns
+                        .pacer
+                        .contested
+                        .fetch_and(!(1 << device.entry), Relaxed);
+                }
                 self.rouse_pacer();
             }
             paced.wait(mask, left);
         }
     }
 
-    /// Puts an event behind all that the device's contexts have queued. That would ruin a graph
-    /// capture, and needs CUDA 12.5. Without it the backlog counts from the next submission on.
-    fn mark_backlog(&self, device: &Device) {
-        let Some(contexts) = device.contexts.try_lock() else {
-            return;
-        };
-        let captures = self.turns.captures.lock();
-        if *captures > 0 {
-            return;
-        }
+    /// Puts an event behind all that the device's contexts have queued. That needs CUDA 12.5; without
+    /// it the backlog counts from the next submission on. `None` if it has to wait, as for a graph
+    /// capture, which it would ruin.
+    fn mark_backlog(&self, device: &Device) -> Option<()> {
+        let contexts = device.contexts.try_lock()?;
+        let _captures = Some(self.turns.captures.read()).filter(|captures| **captures == 0)?;
         contexts.each(self, device, |context| {
             let lane = LaneId {
                 context,
                 stream: BACKLOG,
                 thread: 0,
             };
-            let spare = device.flight.lock().begin(context, self.turns.now());
+            let submission = device.flight.lock().begin(context, self.turns.now());
             let record = |event| self.cuda.cuCtxRecordEvent(context, event) == OK;
-            self.mark(device, lane, spare, Shape::of(BACKLOG), record);
+            self.mark(device, lane, submission, Shape::of(BACKLOG), record);
         });
+        Some(())
     }
 }

@@ -13,6 +13,8 @@ const SLICE: Micros = 15_000;
 const GRACE: f64 = 10_000.0;
 /// The same for an app that holds the turn on another GPU, so that its ranks run together.
 const GANG_GRACE: f64 = 100_000.0;
+/// The longest that the GPU is left idle for a holder that has paused.
+const PATIENCE: f64 = 8000.0;
 /// How long an idle app is sampled before it is left to ring the bell.
 const WATCH: Micros = 50_000;
 /// How long an app's rivals must have been idle for the contest to be over.
@@ -75,12 +77,16 @@ impl Arena {
         self.is_unsettled || self.members.values().any(|member| member.is_watched)
     }
 
-    /// Charges and decides. Gives the leader, if it has rivals.
-    pub fn step(&mut self, now: Micros, mut read: impl FnMut(Key) -> Sample) -> Option<Key> {
+    /// Samples and charges. Adds the apps that have spent what their caps allow to `spent`.
+    pub fn charge(
+        &mut self,
+        now: Micros,
+        mut read: impl FnMut(Key) -> Sample,
+        spent: &mut Vec<Key>,
+    ) {
         if !self.is_watching() {
-            return None;
+            return;
         }
-        let elapsed = now.saturating_sub(std::mem::replace(&mut self.stepped_at, now)) as f64;
         for (key, member) in &mut self.members {
             member.observe(
                 if member.is_watched {
@@ -94,8 +100,20 @@ impl Arena {
         // The GPU goes round the processes that have work, so each gets an equal part of that time.
         let running = self.members.values().map(|member| member.running).sum();
         let crowd = f64::from(running + std::mem::replace(&mut self.running, running)) / 2.0;
-        for member in self.members.values_mut() {
+        for (key, member) in &mut self.members {
             member.charge(crowd.max(1.0), now);
+            spent.extend(member.is_spent.then_some(*key));
+        }
+    }
+
+    /// Passes the turn. Gives the leader, if it has rivals.
+    pub fn decide(&mut self, now: Micros, spent: &[Key]) -> Option<Key> {
+        if !self.is_watching() {
+            return None;
+        }
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.stepped_at, now)) as f64;
+        for (key, member) in &mut self.members {
+            member.is_over_cap = spent.contains(key);
         }
         self.look_for_soloist(now);
         if !self.is_time_sliced {
@@ -156,10 +174,25 @@ impl Arena {
         {
             leader.keep_rivals_waiting(elapsed);
         }
-        self.turn.take_if(|turn| {
-            now - turn.since >= SLICE
-                || !self.members.get(&turn.holder).is_some_and(Member::contends)
-        });
+        // A holder that pauses keeps the turn a moment against apps that are deep in debt. Else
+        // each of its hiccups would let in another of their long kernels.
+        let debt = self
+            .contenders()
+            .map(|(_, member)| -member.credit)
+            .fold(f64::MAX, f64::min);
+        let patience = (debt / 10.0).min(PATIENCE);
+        self.turn
+            .take_if(|turn| match self.members.get(&turn.holder) {
+                Some(holder) if holder.contends() => now - turn.since >= SLICE,
+                Some(holder)
+                    if !holder.wants && !holder.is_over_cap && debt < f64::MAX && debt > GRACE =>
+                {
+                    holder
+                        .last_active
+                        .is_none_or(|last| (now - last) as f64 > patience)
+                }
+                _ => true,
+            });
         let top = self
             .contenders()
             .map(|(_, member)| member.terms.priority)
@@ -237,7 +270,7 @@ impl Arena {
         let is_held = |key: Key, member: &Member| {
             let may_go_ahead = |class: Priority| {
                 [self.leader, self.escort].contains(&Some(key))
-                    || member.is_silent(now)
+                    || member.is_out_of_play(now)
                     || !member.wants && member.terms.priority > class
                     || holders.contains(&key) && member.credit >= -GANG_GRACE
                     || member.is_bursting()

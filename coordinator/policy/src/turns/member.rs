@@ -31,9 +31,12 @@ pub struct Member {
     pub busy: f64,
     pub cost: f64,
     pub last_active: Option<Micros>,
+    /// Whether it has spent what its cap allows here, and whether it has on any GPU.
+    pub is_spent: bool,
     pub is_over_cap: bool,
     /// The last order given; `None` before the first.
     pub order: Option<Order>,
+    is_stalled: bool,
     /// GPU time since its last pause.
     burst: f64,
     /// By how much its work has lately fallen short of half the time that others were held for it.
@@ -58,7 +61,9 @@ impl Member {
             busy: 0.0,
             cost: 0.0,
             last_active: None,
+            is_spent: false,
             is_over_cap: false,
+            is_stalled: false,
             order: None,
             burst: 0.0,
             budget: 0.0,
@@ -87,11 +92,16 @@ impl Member {
 
     /// Whether it would use the turn.
     pub fn contends(&self) -> bool {
-        self.wants && !self.is_over_cap
+        self.wants && !self.is_over_cap && !self.is_stalled
+    }
+
+    /// Whether holding it back would do nothing, or keep it from showing that it is alive.
+    pub fn is_out_of_play(&self, now: Micros) -> bool {
+        self.is_stalled || self.is_silent(now)
     }
 
     /// Whether it claims to want the GPU and does nothing about it.
-    pub fn is_silent(&self, now: Micros) -> bool {
+    fn is_silent(&self, now: Micros) -> bool {
         self.silent_since.is_some_and(|since| now - since > SILENCE)
     }
 
@@ -103,6 +113,7 @@ impl Member {
         } else {
             self.silent_since.get_or_insert(now);
         }
+        self.is_stalled = sample.is_stalled;
         self.wants = claims && !self.is_silent(now);
         self.running = if self.wants {
             sample.running.min(MAX_RUNNING)
@@ -130,12 +141,12 @@ impl Member {
 
         let budget = self.budget + self.cap() * elapsed - self.cost;
         self.budget = budget.clamp(-MAX_DEBT, self.cap() * CAP_SAVINGS);
-        let needed = if self.is_over_cap {
+        let needed = if self.is_spent {
             self.cap() * CAP_RESTART
         } else {
             0.0
         };
-        self.is_over_cap = self.is_capped() && self.budget < needed;
+        self.is_spent = self.is_capped() && self.budget < needed;
         if !self.is_capped() {
             self.budget = 0.0;
         }

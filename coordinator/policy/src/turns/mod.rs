@@ -44,6 +44,9 @@ pub struct Sample {
     /// How many have work on it now.
     pub running: u32,
     pub is_waiting: bool,
+    /// Whether the work of all those is long overdue. It takes its part of the GPU whatever the
+    /// gate says, and must not keep others waiting besides.
+    pub is_stalled: bool,
 }
 
 /// What an app is to be told about one GPU.
@@ -100,9 +103,13 @@ impl Turns {
         mut read: impl FnMut(Uuid, Key) -> Sample,
         mut tell: impl FnMut(Uuid, Key, Order),
     ) {
-        let mut holders = Vec::new();
+        // An app's ranks on several GPUs wait for each other, so they stop and go together.
+        let (mut spent, mut holders) = (Vec::new(), Vec::new());
         for (gpu, arena) in &mut self.arenas {
-            holders.extend(arena.step(now, |app| read(*gpu, app)));
+            arena.charge(now, |app| read(*gpu, app), &mut spent);
+        }
+        for arena in self.arenas.values_mut() {
+            holders.extend(arena.decide(now, &spent));
         }
         for (gpu, arena) in &mut self.arenas {
             arena.give_orders(now, &holders, |app, order| tell(*gpu, app, order));

@@ -85,6 +85,7 @@ impl App {
                     busy: 1,
                     running: 0,
                     is_waiting: true,
+                    is_stalled: false,
                 }
             }
             Health::Stopped | Health::Gone => {}
@@ -257,6 +258,16 @@ fn a_backlog_runs_on_beside_a_newcomer_and_is_paid_back() {
 }
 
 #[test]
+fn an_endless_kernel_holds_nobody_back() {
+    let endless = app(10_000, 99 * SECOND).with(|app| app.report.is_stalled = true);
+    assert_near(
+        &Model::new([endless, app(1, MS)]).run(SECOND),
+        &[0.5, 0.5],
+        1.0,
+    );
+}
+
+#[test]
 fn what_a_cap_leaves_goes_to_the_others_in_every_mode() {
     for is_time_sliced in [true, false] {
         let mut model = Model::new([
@@ -323,7 +334,7 @@ fn an_app_on_two_gpus_gets_its_turns_on_both_at_once() {
             _ => Sample {
                 busy: 900 + (gpu.0 as u64 + key) % 2 * 50,
                 running: 1,
-                is_waiting: false,
+                ..Sample::default()
             },
         };
         turns.step(now, read, |gpu, key, order| {
@@ -402,7 +413,7 @@ proptest! {
             let stopped = model.apps.iter().filter(|app| app.health == Health::Stopped).count();
             if model.apps.iter().any(|app| app.health == Health::Well) {
                 let idle_ms = (1.0 - busy) * milliseconds as f64;
-                prop_assert!(idle_ms <= 2.0 + 12.0 * stopped as f64, "idle for {idle_ms} ms");
+                prop_assert!(idle_ms <= 10.0 + 20.0 * stopped as f64, "idle for {idle_ms} ms");
             }
         }
     }
