@@ -61,7 +61,9 @@ class Bench:
         driver = [f"-L{folder}", "-lcuda"]
         soname = "-Wl,-soname,libnvidia-ml.so.1"
         self._compile("null_nvml.c", "libnvidia-ml.so.1", *shared, soname, *driver)
-        self._compile("calls.c", "calls", *driver)
+        # A compiler with a system root of its own does not look beside valgrind for its header.
+        headers = Path(shutil.which("valgrind") or "/usr/bin/valgrind").resolve().parents[1]
+        self._compile("calls.c", "calls", f"-idirafter{headers / 'include'}", *driver)
 
     def gpushare(self, path: Path) -> Library:
         """The shim with a quota, for a named app: the quota then lives in a shared segment."""
