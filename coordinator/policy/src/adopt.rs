@@ -5,6 +5,7 @@ use crate::trial::{Fit, Trial};
 use crate::{Mode, Node, gpu::Gpu, ledger::Ledger};
 use gpushare_protocol::segment::{Access, Quota};
 use gpushare_protocol::{settings::MAX_SIZE, uuid::Uuid};
+use std::cell::LazyCell;
 
 impl Node {
     /// Calls `publish` with each running app's terms and placement. A GPU that the app could not
@@ -13,15 +14,10 @@ impl Node {
         let ledger = Ledger::of(self);
         let mut terms = Vec::new();
         for (id, app) in &self.apps {
-            let is_set = app.kept.live.settings.memory.is_some();
-            let Some(run) = app
-                .run
-                .as_ref()
-                .filter(|run| run.phase == Phase::Seated || is_set)
-            else {
+            let Some(run) = app.run.as_ref().filter(|run| run.phase == Phase::Seated) else {
                 continue;
             };
-            let limited = self.limit(id.uid).is_some();
+            let limited = self.limit(id.uid).is_some() || app.minimum().is_some();
             let mut trial = None;
             terms.clear();
             terms.extend(run.seats.iter().map(|seat| {
@@ -70,17 +66,12 @@ impl Node {
         else {
             return;
         };
-        let decided = |term: &Term| term.quota != Quota::Unset || term.access != Access::Unbound;
-        let was_seated = app.phase() == Some(Phase::Seated);
-        let run = app.run.get_or_insert_default();
-        if found.iter().any(decided) || !placement.is_empty() {
-            run.phase = Phase::Seated;
+        // The table is empty until the app has been admitted, or has gone on without an answer.
+        if app.phase() < Some(Phase::Seated) && !found.is_empty() {
+            let run = app.run.get_or_insert_default();
+            (run.phase, run.placement) = (Phase::Seated, placement.to_vec());
         }
-        if !was_seated {
-            run.seats.clear();
-            run.placement = placement.to_vec();
-        }
-        let trial = Trial::new(self, &Ledger::of(self), id);
+        let trial = LazyCell::new(|| Trial::new(self, &Ledger::of(self), id));
         for (position, term) in found.iter().enumerate() {
             let Some(gpu) = self.gpu(term.gpu) else {
                 continue;

@@ -199,6 +199,12 @@ impl App {
         self.phase() > Some(Phase::Arrived)
     }
 
+    /// Whether this run has yet to be seated, and an admin has said where.
+    pub fn starts_on_admins_gpus(&self) -> bool {
+        let chosen = self.kept.settings.gpus.is_some() || !self.kept.pins.is_empty();
+        self.kept.admin_gpus && chosen && self.phase() < Some(Phase::Seated)
+    }
+
     /// Whether this run has been told to keep off `gpu`.
     pub fn is_barred(&self, gpu: Uuid) -> bool {
         let live = &self.kept.live;
@@ -271,7 +277,12 @@ impl App {
     /// Notes that the run sees `gpu` as its GPU number `position`, and gives it a quota there if
     /// it has none.
     pub fn see(&mut self, gpu: &Gpu, position: usize) {
-        let quota = self.asked(gpu, position);
+        let mut quota = self.asked(gpu, position);
+        // A first start is refused for a quota below the minimum. A running app is not failed.
+        if let (Quota::Bytes(bytes), Some(Phase::Seated)) = (quota, self.phase()) {
+            let raised = bytes.max(gpu.bytes(self.minimum()).unwrap_or(0));
+            quota = at_most(Quota::Bytes(raised), self.cap(gpu, position));
+        }
         match (self.seat_mut(gpu.uuid()), quota) {
             (Some(seat), quota) if seat.quota == Quota::Unset => seat.quota = quota,
             (Some(_), _) => {}

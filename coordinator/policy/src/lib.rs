@@ -25,4 +25,4 @@ pub use manage::{Caller, Change};
 pub use node::{Declared, Node};
 pub use refusal::Refusal;
 pub use start::{Admission, Ask, Origin, Outcome};
-pub use stored::Stored;
+pub use stored::{Stored, StoredApp};

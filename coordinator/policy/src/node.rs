@@ -133,6 +133,12 @@ impl Node {
             return;
         };
         self.stops = self.stops.saturating_add(1);
+        // Until the next reading, its memory must not seem to be an outsider's.
+        for seat in app.seats() {
+            if let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.uuid() == seat.gpu) {
+                gpu.reading.occupied = gpu.reading.occupied.saturating_sub(seat.holding.resident);
+            }
+        }
         app.run = None;
         app.kept.live = Live::default();
         app.kept.stopped = self.stops;

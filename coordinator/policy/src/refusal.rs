@@ -112,10 +112,7 @@ impl Trial<'_> {
             Obstacle::Barred => {
                 format!("{name} was unbound from {gpu}; `gpushare bind {name} {word}` lets it back")
             }
-            Obstacle::Taken => format!(
-                "{gpu} is exclusive, and {} has it; choose another GPU, or start with --wait",
-                self.holder(gpu)
-            ),
+            Obstacle::Taken => format!("{gpu} is exclusive, and {} has it", self.holder(gpu)),
             Obstacle::NeedsQuota if gpu.mode() == Mode::MemorySlicing => format!(
                 "{gpu} is in memory-slicing mode, so {name} needs a quota (--memory or \
                  GPUSHARE_MEMORY); {range}"

@@ -72,10 +72,10 @@ impl Node {
                 let trial = Trial::new(self, &Ledger::of(self), id);
                 app = trial.admit(&app, ask).map_err(|refusal| {
                     match trial.alone().admit(&app, ask) {
-                        Ok(_) if !refusal.0.contains("--wait") => Refusal(format!(
+                        Ok(_) => Refusal(format!(
                             "{refusal}; to queue for room, start with --wait or GPUSHARE_WAIT"
                         )),
-                        _ => refusal,
+                        Err(_) => refusal,
                     }
                 })?;
                 self.leave_queue(id);
@@ -129,11 +129,14 @@ impl Node {
         let (own, asked) = (std::mem::take(&mut run.request), ask.request.clone());
         run.request = match run.phase {
             Phase::Arrived => asked.or(own),
-            Phase::Launched | Phase::Seated => own.or(asked),
+            Phase::Launched => own.or(asked),
+            // A later process may bring the quota that the app lacks, and changes nothing else.
+            Phase::Seated => own.or(Request {
+                memory: asked.memory,
+                ..Request::default()
+            }),
         };
-        if run.phase < Phase::Seated {
-            run.seats.clear();
-        }
+
         Ok(app)
     }
 
@@ -147,8 +150,7 @@ impl Node {
         if !confined.is_empty() {
             return Ok(Wish::These(confined.clone()));
         }
-        let imposed = app.kept.admin_gpus && app.phase() < Some(Phase::Seated);
-        let (choice, devices) = match chosen.filter(|_| !imposed) {
+        let (choice, devices) = match chosen.filter(|_| !app.starts_on_admins_gpus()) {
             Some(choice) => (Some(choice), devices),
             None if !app.kept.pins.is_empty() => return Ok(Wish::These(app.pinned())),
             None => {
@@ -188,7 +190,8 @@ impl Trial<'_> {
     pub fn admit(&self, draft: &App, ask: &Ask) -> Result<App, Refusal> {
         let mut app = draft.clone();
         let wish = self.node.wish(&app, ask)?;
-        if app.kept.admin_gpus && app.phase() < Some(Phase::Seated) {
+        let imposed = app.starts_on_admins_gpus();
+        if imposed {
             app.kept.live.confined = app.pinned();
         }
         let waits = app.setting(|r| &r.wait).is_some();
@@ -240,6 +243,9 @@ impl Trial<'_> {
                     Ok::<_, Refusal>(vec![gpu.uuid()])
                 })?;
             }
+        }
+        if imposed && app.kept.pins.is_empty() && !matches!(wish, Wish::Later(_)) {
+            app.kept.live.confined = app.bound().collect();
         }
         let run = app.run.get_or_insert_default();
         (run.placement, run.notes) = (placement, notes);
@@ -356,7 +362,7 @@ fn overruled(app: &App, ask: &Ask, name: &str) -> Vec<String> {
             "an admin has set {name}'s quota, so it is {set} and not {asked}"
         ));
     }
-    if app.kept.admin_gpus && ask.request.gpus.is_some() {
+    if app.starts_on_admins_gpus() && ask.request.gpus.is_some() {
         notes.push(format!(
             "an admin has chosen {name}'s GPUs, so its own choice is not used"
         ));

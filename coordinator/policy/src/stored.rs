@@ -10,13 +10,13 @@ use std::{borrow::Cow, sync::Arc};
 /// Modes, limits and what is remembered of apps. Running apps' terms are in their segments.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stored<'a> {
-    gpus: Vec<StoredGpu>,
-    users: Vec<StoredUser>,
-    apps: Vec<StoredApp<'a>>,
+    pub gpus: Vec<StoredGpu>,
+    pub users: Vec<StoredUser>,
+    pub apps: Vec<StoredApp<'a>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct StoredGpu {
+pub struct StoredGpu {
     #[serde(flatten)]
     card: Card,
     #[serde(flatten)]
@@ -24,17 +24,32 @@ struct StoredGpu {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct StoredUser {
+pub struct StoredUser {
     uid: u32,
     memory: Amount,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct StoredApp<'a> {
+pub struct StoredApp<'a> {
     uid: u32,
     name: Cow<'a, AppName>,
     #[serde(flatten)]
     kept: Cow<'a, Kept>,
+}
+
+impl StoredApp<'_> {
+    /// The order in which apps are stored.
+    pub fn key(&self) -> (u32, &AppName) {
+        (self.uid, &self.name)
+    }
+
+    pub fn detached(&self) -> StoredApp<'static> {
+        StoredApp {
+            uid: self.uid,
+            name: Cow::Owned(AppName::clone(&self.name)),
+            kept: Cow::Owned(Kept::clone(&self.kept)),
+        }
+    }
 }
 
 impl Node {

@@ -3,7 +3,7 @@
 use super::guard::{as_user, touching};
 use gpushare_policy::{AppId, Term};
 use gpushare_protocol::segment::{Access, Description, Quota, Segment};
-use gpushare_protocol::{folder::Folder, settings::MAX_SIZE, uuid::Uuid};
+use gpushare_protocol::{MAX_GPUS, folder::Folder, settings::MAX_SIZE, uuid::Uuid};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{cell::Cell, io, path::Path};
 
@@ -84,25 +84,38 @@ impl Attachment {
     /// The segment's terms and placement, if somebody else has written to them.
     pub fn news(&mut self) -> Option<(Vec<Term>, Vec<Uuid>)> {
         let (found, placement) = self.touch(|segment| {
-            let entries = segment.layout().gpus.iter().enumerate();
-            let entries = entries.map_while(|(place, entry)| {
-                Some((
-                    place,
-                    Term {
-                        gpu: entry.uuid()?,
-                        quota: entry.quota(),
-                        access: entry.access(),
-                    },
-                ))
-            });
-            let same = entries.clone().eq(self.known.iter().copied());
-            (!same).then(|| (entries.collect::<Vec<_>>(), segment.layout().placement()))
+            let entries = |count| {
+                let entries = segment.layout().gpus.iter().take(count).enumerate();
+                entries.filter_map(|(place, entry)| {
+                    let (gpu, quota, access) = (entry.uuid()?, entry.quota(), entry.access());
+                    Some((place, Term { gpu, quota, access }))
+                })
+            };
+            // The table fills from the front, so one more entry is enough to look at.
+            let filled = self.known.last().map_or(0, |(place, _)| place + 1);
+            let same = entries(filled + 1).eq(self.known.iter().copied());
+            (!same).then(|| {
+                (
+                    Vec::from_iter(entries(MAX_GPUS)),
+                    segment.layout().placement(),
+                )
+            })
         })?;
+        // The shim never opens a GPU that was closed to it, so that is damage, not news.
+        let was_closed = |gpu| {
+            self.known
+                .iter()
+                .any(|(_, old)| old.gpu == gpu && old.access == Access::Closed)
+        };
+        let terms = Vec::from_iter(found.iter().map(|&(_, term)| match was_closed(term.gpu) {
+            true => Term {
+                access: Access::Closed,
+                ..term
+            },
+            false => term,
+        }));
         (self.known, self.placement) = (found, placement.clone());
-        Some((
-            self.known.iter().map(|(_, term)| *term).collect(),
-            placement,
-        ))
+        Some((terms, placement))
     }
 
     /// Writes the terms that differ from what is there.

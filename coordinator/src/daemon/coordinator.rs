@@ -1,10 +1,11 @@
 //! The daemon's operations. Each looks at the node afresh, asks the policy, and has the outcome
 //! stored and published before it returns.
 
-use super::{home::Home, roster::Roster, sampler::Sampler, store::Store, usage::Usage};
+use super::sampler::{Freshness, Sampler};
+use super::{home::Home, roster::Roster, store::Store, usage::Usage};
 use crate::control::{DaemonReport, STATUS_VERSION, Scope, Status};
 use crate::{config::Config, users};
-use gpushare_policy::{AppId, Ask, Caller, Change, Node, Outcome};
+use gpushare_policy::{AppId, Ask, Caller, Change, Node, Outcome, Refusal};
 use gpushare_protocol::{folder::Folder, text::Plain, uuid::Uuid};
 use std::os::{fd::OwnedFd, unix::fs::MetadataExt};
 use tracing::{error, info};
@@ -55,14 +56,15 @@ impl Coordinator {
         };
         this.see_gpus();
         this.roster.sweep();
-        this.look();
+        this.look(Freshness::Now);
+        this.node.name_users(users::name);
         this.node.end_absent();
         this.settle();
         Ok(this)
     }
 
     fn see_gpus(&mut self) {
-        let seen = self.sampler.latest.gpus.iter().map(|gpu| {
+        let seen = self.sampler.latest().gpus.iter().map(|gpu| {
             let reading = self.usage.on(gpu.card.uuid).map(|usage| usage.reading);
             (gpu.card.clone(), reading.unwrap_or_default())
         });
@@ -70,27 +72,44 @@ impl Coordinator {
     }
 
     /// Brings the node up to date with apps, segments and cards, and serves the queue.
-    fn look(&mut self) {
+    fn look(&mut self, freshness: Freshness) {
         self.roster.refresh(&mut self.node);
         self.roster.adopt(&mut self.node);
-        self.node.name_users(users::name);
+        if self.sampler.sample(freshness) {
+            self.see_usage();
+        }
+        self.queue_moved |= self.node.advance();
+    }
+
+    /// Tells the node of the latest survey, together with the apps' figures that go with it.
+    fn see_usage(&mut self) {
+        let read =
+            |this: &Self| Usage::of(this.sampler.latest(), &this.roster.apps, this.pid_namespace);
         // The figures are read one after another, so memory that an app has just taken or freed
         // can seem to be an outsider's. That does not last; a real outsider does.
-        let before = std::mem::take(&mut self.usage);
-        for _ in 0..3 {
-            self.sampler.sample();
-            self.usage = Usage::of(&self.sampler.latest, &self.roster.apps, self.pid_namespace);
-            if !self.usage.has_more_outside(&before) {
-                break;
+        let mut usage = read(self);
+        for _ in 0..2 {
+            if usage.has_more_outside(&self.usage) && self.sampler.sample(Freshness::Now) {
+                usage = read(self);
             }
         }
+        self.usage = usage;
         self.see_gpus();
         let mut apps = self.roster.apps.keys().zip(&self.usage.apps);
         self.node.see_holdings(|id| {
             apps.find(|(other, _)| *other == id)
                 .map_or(&[], |(_, holdings)| holdings)
         });
-        self.queue_moved |= self.node.advance();
+    }
+
+    /// Asks the policy. Nobody is refused on the strength of an old survey.
+    fn decide<T>(&mut self, decide: impl Fn(&mut Node) -> Result<T, Refusal>) -> Result<T, String> {
+        let mut outcome = decide(&mut self.node);
+        if outcome.is_err() && self.sampler.is_shared() {
+            self.look(Freshness::Now);
+            outcome = decide(&mut self.node);
+        }
+        outcome.map_err(|refusal| refusal.0)
     }
 
     fn settle(&mut self) {
@@ -107,19 +126,19 @@ impl Coordinator {
 
     pub fn start_app(&mut self, id: &AppId, ask: &Ask) -> Result<Outcome, String> {
         self.find(id)?;
-        self.look();
-        let outcome = self.node.start(id, ask);
+        self.look(Freshness::Recent);
+        let outcome = self.decide(|node| node.start(id, ask));
         self.unsaved = true;
         self.settle();
-        outcome.map_err(|refusal| refusal.0)
+        outcome
     }
 
     pub fn enter(&mut self, id: &AppId, gpu: Uuid) -> Result<(), String> {
         self.find(id)?;
-        self.look();
-        let outcome = self.node.enter(id, gpu);
+        self.look(Freshness::Recent);
+        let outcome = self.decide(|node| node.enter(id, gpu));
         self.settle();
-        outcome.map_err(|refusal| refusal.0)
+        outcome
     }
 
     pub fn leave_queue(&mut self, id: &AppId) {
@@ -129,22 +148,24 @@ impl Coordinator {
 
     /// A change takes effect only once it is on the disk.
     pub fn change(&mut self, caller: Caller, change: &Change) -> Result<Vec<String>, String> {
-        self.look();
+        self.look(Freshness::Recent);
         if let Some(uid) = change.user() {
             self.node.name_user(uid, users::name);
         }
-        let before = self.node.clone();
-        let outcome = self
-            .node
-            .change(caller, change)
-            .map_err(|refusal| refusal.0);
-        let outcome = outcome.and_then(|lines| match self.store.save(&self.node.stored()) {
-            Ok(()) => Ok(lines),
-            Err(problem) => {
-                self.node = before;
-                Err(format!("nothing was changed: {problem}"))
-            }
+        let outcome = self.decide(|node| {
+            let before = node.clone();
+            node.change(caller, change).map(|lines| (lines, before))
         });
+        let outcome =
+            outcome.and_then(
+                |(lines, before)| match self.store.save(&self.node.stored()) {
+                    Ok(()) => Ok(lines),
+                    Err(problem) => {
+                        self.node = before;
+                        Err(format!("nothing was changed: {problem}"))
+                    }
+                },
+            );
         if let Ok(lines) = &outcome {
             info!("user {}: {}", caller.uid, Plain(&lines.join("; ")));
             self.queue_moved |= self.node.advance();
@@ -154,13 +175,13 @@ impl Coordinator {
     }
 
     pub fn status(&mut self) -> Status {
-        self.look();
+        self.look(Freshness::Recent);
         self.settle();
         let mut gpus = self.node.report_gpus();
         for gpu in &mut gpus {
             let sample = self
                 .sampler
-                .latest
+                .latest()
                 .gpus
                 .iter()
                 .find(|sample| sample.card.uuid == gpu.uuid);
@@ -213,7 +234,7 @@ impl Coordinator {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        let survey = &self.sampler.latest;
+        let survey = self.sampler.latest();
         let listing: Vec<_> = survey
             .gpus
             .iter()
@@ -254,7 +275,11 @@ impl Coordinator {
     pub fn catch_up(&mut self) {
         self.roster.refresh(&mut self.node);
         if self.roster.changed || self.node.has_queue() {
-            self.look();
+            self.look(if self.node.has_queue() {
+                Freshness::Recent
+            } else {
+                Freshness::Lazy
+            });
             self.settle();
         }
     }
@@ -262,7 +287,7 @@ impl Coordinator {
     /// The slow round, which relies on no event.
     pub fn tick(&mut self) {
         self.roster.scan(&mut self.node);
-        self.look();
+        self.look(Freshness::Lazy);
         self.settle();
         self.save();
     }

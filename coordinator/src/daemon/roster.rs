@@ -100,6 +100,9 @@ impl Roster {
 
     fn users(&self) -> Vec<u32> {
         let mut users = self.folder.users();
+        // `user-7` and `user-07` are both user 7.
+        users.sort_unstable();
+        users.dedup();
         users.retain(|uid| {
             self.only.is_none_or(|only| only == *uid) && vet_user_folder(&self.folder, *uid)
         });
@@ -142,6 +145,7 @@ impl Roster {
         };
         self.detach(node, id);
         debug!("{} of user {} has arrived", Plain(id.name.as_str()), id.uid);
+        node.name_user(id.uid, crate::users::name);
         node.arrive(id, &app.run(), app.description());
         match as_user(id.uid, || {
             self.watch.add(app.path(), Watched::Segment(id.clone()))

@@ -1,42 +1,119 @@
-//! NVML behind a thread, so that a driver that hangs does not take the daemon with it.
+//! NVML behind a thread, so that a driver that is slow or hangs does not hold up the daemon.
+//!
+//! A survey costs more with every process on the cards. While it is cheap, each request gets its
+//! own. Otherwise a burst of requests shares one, and the next is taken in the background.
 
 use crate::driver::{Driver, Survey};
+use rustix::time::{ClockId, clock_gettime};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const PATIENCE: Duration = Duration::from_secs(1);
+/// A survey that takes less processor time than this is never shared.
+const CHEAP: Duration = Duration::from_millis(1);
+
+/// How old a costly survey may be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Freshness {
+    Now,
+    /// For a request: fifty times its cost, and a second at most.
+    Recent,
+    /// For the daemon's own rounds: a thousand times its cost, and a minute at most.
+    Lazy,
+}
+
+struct Answer {
+    survey: Survey,
+    taken: Instant,
+    cost: Duration,
+}
 
 pub struct Sampler {
     ask: Sender<()>,
-    answers: Receiver<Survey>,
+    answers: Receiver<Answer>,
+    is_asked: bool,
     /// Whether NVML has yet to answer a request that was given up on.
     pub is_stuck: bool,
-    pub latest: Survey,
+    latest: Answer,
+}
+
+fn survey(driver: &mut Driver) -> Answer {
+    let spent = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let (taken, before) = (Instant::now(), spent());
+    let survey = driver.survey();
+    Answer {
+        survey,
+        taken,
+        cost: spent().saturating_sub(before),
+    }
 }
 
 impl Sampler {
     pub fn start() -> Result<Self, String> {
         let mut driver = Driver::load()?;
-        let latest = driver.survey();
+        let latest = survey(&mut driver);
         let ((ask, asked), (answer, answers)) = (channel(), channel());
-        let serve = move || asked.iter().try_for_each(|()| answer.send(driver.survey()));
+        let serve = move || {
+            asked
+                .iter()
+                .try_for_each(|()| answer.send(survey(&mut driver)).ok())
+        };
         let thread = std::thread::Builder::new().name("nvml".into()).spawn(serve);
         thread.map_err(|error| format!("cannot start a thread: {error}"))?;
         Ok(Self {
             ask,
             answers,
+            is_asked: false,
             is_stuck: false,
             latest,
         })
     }
 
-    /// Renews `latest`, unless NVML is too slow.
-    pub fn sample(&mut self) {
-        if self.is_stuck && self.answers.try_recv().is_err() {
-            return;
+    pub fn latest(&self) -> &Survey {
+        &self.latest.survey
+    }
+
+    /// Whether the latest survey may be older than the request at hand.
+    pub fn is_shared(&self) -> bool {
+        self.latest.cost >= CHEAP
+    }
+
+    fn ask(&mut self) {
+        self.is_asked = self.is_asked || self.ask.send(()).is_ok();
+    }
+
+    fn receive(&mut self, patience: Duration) -> bool {
+        let answer = self
+            .answers
+            .recv_timeout(patience)
+            .map(|answer| self.latest = answer);
+        self.is_asked &= answer.is_err();
+        self.is_stuck &= answer.is_err();
+        answer.is_ok()
+    }
+
+    /// Sees to it that the latest survey is fresh enough, unless NVML is stuck. Says whether
+    /// there is a new one.
+    pub fn sample(&mut self, freshness: Freshness) -> bool {
+        let began = Instant::now();
+        let mut is_new = self.is_asked && self.receive(Duration::ZERO);
+        let life = match freshness {
+            Freshness::Recent if self.is_shared() => {
+                (self.latest.cost * 50).min(Duration::from_secs(1))
+            }
+            Freshness::Lazy if self.is_shared() => {
+                (self.latest.cost * 1000).min(Duration::from_secs(60))
+            }
+            _ => Duration::ZERO,
+        };
+        while !self.is_stuck && self.latest.taken + life < began {
+            self.ask();
+            self.is_stuck = !self.receive(PATIENCE);
+            is_new |= !self.is_stuck;
         }
-        let _ = self.ask.send(());
-        let answer = self.answers.recv_timeout(PATIENCE);
-        self.is_stuck = answer.map(|survey| self.latest = survey).is_err();
+        if freshness == Freshness::Recent && self.latest.taken + life / 2 < began {
+            self.ask();
+        }
+        is_new
     }
 }

@@ -2,8 +2,8 @@
 
 use super::home::{Home, try_lock};
 use crate::{failure::cannot, paths};
-use gpushare_policy::Stored;
-use serde::{Deserialize, Serialize};
+use gpushare_policy::{Stored, StoredApp};
+use serde::Deserialize;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
@@ -11,13 +11,6 @@ use std::path::{Path, PathBuf};
 
 const VERSION: u64 = 1;
 const FIX: &str = "set GPUSHARE_STATE_DIR to a folder that you can write to";
-
-#[derive(Serialize)]
-struct Contents<'a> {
-    version: u64,
-    #[serde(flatten)]
-    stored: &'a Stored<'a>,
-}
 
 #[derive(Deserialize)]
 struct Head {
@@ -31,6 +24,8 @@ pub struct Store {
     /// The file as this daemon last read or wrote it.
     known: Option<(u64, u64, i64, i64)>,
     written: Vec<u8>,
+    /// Each app's line. Most are the same from one save to the next, and making them is slow.
+    lines: Vec<(StoredApp<'static>, Vec<u8>)>,
     _lock: File,
 }
 
@@ -81,6 +76,7 @@ impl Store {
             warning,
             known: None,
             written: Vec::new(),
+            lines: Vec::new(),
             _lock: lock,
         })
     }
@@ -119,14 +115,36 @@ impl Store {
         Ok(stored)
     }
 
+    /// One JSON document, with a line for each app.
+    fn encode(&mut self, stored: &Stored) -> serde_json::Result<Vec<u8>> {
+        let (gpus, users) = (
+            serde_json::to_string(&stored.gpus)?,
+            serde_json::to_string(&stored.users)?,
+        );
+        let mut bytes = Vec::with_capacity(self.written.len() + 1024);
+        bytes.extend(
+            format!("{{\"version\":{VERSION},\n\"gpus\":{gpus},\n\"users\":{users},\n\"apps\":[")
+                .bytes(),
+        );
+        let lines = std::mem::replace(&mut self.lines, Vec::with_capacity(stored.apps.len()));
+        let mut lines = lines.into_iter().peekable();
+        for app in &stored.apps {
+            while lines.next_if(|(old, _)| old.key() < app.key()).is_some() {}
+            let line = match lines.next_if(|(old, _)| old == app) {
+                Some(line) => line,
+                None => (app.detached(), serde_json::to_vec(app)?),
+            };
+            bytes.extend(if self.lines.is_empty() { "\n" } else { ",\n" }.bytes());
+            bytes.extend(&line.1);
+            self.lines.push(line);
+        }
+        bytes.extend(b"\n]}\n");
+        Ok(bytes)
+    }
+
     /// Returns once `stored` is on the disk.
     pub fn save(&mut self, stored: &Stored) -> Result<(), String> {
-        let mut bytes = serde_json::to_vec(&Contents {
-            version: VERSION,
-            stored,
-        })
-        .map_err(|error| error.to_string())?;
-        bytes.push(b'\n');
+        let bytes = self.encode(stored).map_err(|error| error.to_string())?;
         if self.stamp() != self.known {
             self.load()?;
         } else if bytes == self.written {

@@ -81,6 +81,8 @@ impl Edit<'_> {
     /// A list becomes bindings made by hand; any other choice takes their place.
     fn set_gpus(&mut self, choice: &GpuChoice) -> Result<(), Refusal> {
         self.take_over_gpus()?;
+        // Like `none` for a quota, an admin's `any` gives the choice back to the owner.
+        self.app.kept.admin_gpus &= *choice != GpuChoice::Any;
         let mut pins: Vec<Pin> = Vec::new();
         if let GpuChoice::List(list) = choice {
             for (position, name) in list.iter().enumerate() {

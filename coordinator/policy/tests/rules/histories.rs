@@ -1,0 +1,272 @@
+//! Random histories of starts, stops, changes by hand and restarts of the daemon.
+
+use crate::invariants::{self, demand};
+use crate::world::{GIB, World, id};
+use gpushare_policy::report::{AppState, BindingState};
+use gpushare_policy::{AppId, Caller, Change, GpuSettings, Mode, Origin};
+use gpushare_protocol::settings::{Amount, GpuChoice, GpuRef, Memory, Request, Wait};
+use proptest::prelude::*;
+use proptest::{collection::vec, option, sample::select};
+
+const SIZES: [u64; 3] = [8 * GIB, 16 * GIB, 24 * GIB];
+const ADMIN: Caller = Caller {
+    uid: 0,
+    admin: true,
+};
+
+#[derive(Clone, Debug)]
+enum Event {
+    Start(AppId, Request, Origin),
+    Enter(AppId, usize),
+    Hold(AppId, usize, u64),
+    Outside(usize, u64),
+    End(AppId),
+    Change(Caller, Change),
+    Restart,
+}
+
+fn app() -> impl Strategy<Value = AppId> {
+    (1..3u32, 0..3).prop_map(|(uid, name)| id(uid, name))
+}
+
+fn amount() -> impl Strategy<Value = Amount> {
+    prop_oneof![
+        6 => (1..14u64).prop_map(|size| Amount::Bytes(size * GIB)),
+        2 => select(vec![1000, 5000, 9000]).prop_map(Amount::Share),
+        1 => Just(Amount::Unlimited),
+    ]
+}
+
+fn gpu() -> impl Strategy<Value = GpuRef> {
+    (0..SIZES.len() as u32).prop_map(GpuRef::Index)
+}
+
+fn request() -> impl Strategy<Value = Request> {
+    let choices = ["0", "1", "2", "2,0", "all", "any", "auto", "auto:2"];
+    let gpus = select(
+        choices
+            .map(|text| text.parse::<GpuChoice>().unwrap())
+            .to_vec(),
+    );
+    let list = vec(amount(), 2).prop_map(|each| Memory { each, rest: None });
+    let memory = prop_oneof![8 => amount().prop_map(Memory::from), 1 => list];
+    let minimum = (1..5u64).prop_map(|size| Amount::Bytes(size * GIB));
+    let wait = option::weighted(0.15, Just(Wait::Forever));
+    (
+        option::weighted(0.8, memory),
+        option::weighted(0.2, minimum),
+        option::of(gpus),
+        wait,
+    )
+        .prop_map(|(memory, min_memory, gpus, wait)| Request {
+            memory,
+            min_memory,
+            gpus,
+            wait,
+            ..Request::default()
+        })
+}
+
+fn change() -> impl Strategy<Value = Change> {
+    let mode = select(vec![
+        Mode::TimeSlicing,
+        Mode::MemorySlicing,
+        Mode::MemorySlicing,
+        Mode::Exclusive,
+    ]);
+    let memory = || option::of(amount());
+    prop_oneof![
+        3 => (app(), request()).prop_map(|(app, settings)| Change::Set { app, settings }),
+        3 => (app(), amount()).prop_map(|(app, amount)| {
+            Change::Set { app, settings: Request { memory: Some(amount.into()), ..Request::default() } }
+        }),
+        3 => (app(), gpu(), memory()).prop_map(|(app, gpu, memory)| Change::Bind { app, gpu, memory }),
+        3 => (app(), gpu()).prop_map(|(app, gpu)| Change::Unbind { app, gpu }),
+        2 => (app(), gpu(), memory(), any::<bool>())
+            .prop_map(|(app, to, memory, next_start)| Change::Move { app, to, from: None, memory, next_start }),
+        1 => app().prop_map(|app| Change::Forget { app }),
+        5 => (gpu(), mode, option::weighted(0.3, amount())).prop_map(|(gpu, mode, default_memory)| {
+            Change::Mode { gpu, settings: GpuSettings { mode: Some(mode), default_memory } }
+        }),
+        1 => (1..3u32, 8..40u64).prop_map(|(uid, size)| Change::Limit { uid, memory: Amount::Bytes(size * GIB) }),
+    ]
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    let run = |inherits_devices| Origin::Run { inherits_devices };
+    let origin = select(vec![
+        Origin::Shim,
+        Origin::Shim,
+        run(false),
+        run(false),
+        run(true),
+    ]);
+    let caller = select(vec![
+        ADMIN,
+        ADMIN,
+        Caller {
+            uid: 1,
+            admin: false,
+        },
+        Caller {
+            uid: 2,
+            admin: false,
+        },
+    ]);
+    let (place, bytes) = (0..SIZES.len(), || (0..12u64).prop_map(|size| size * GIB));
+    prop_oneof![
+        6 => (app(), request(), origin).prop_map(|(app, request, origin)| Event::Start(app, request, origin)),
+        3 => (app(), place.clone()).prop_map(|(app, gpu)| Event::Enter(app, gpu)),
+        4 => (app(), place.clone(), bytes()).prop_map(|(app, gpu, bytes)| Event::Hold(app, gpu, bytes)),
+        1 => (place, bytes()).prop_map(|(gpu, bytes)| Event::Outside(gpu, bytes / 2)),
+        3 => app().prop_map(Event::End),
+        10 => (caller, change()).prop_map(|(caller, change)| Event::Change(caller, change)),
+        1 => Just(Event::Restart),
+    ]
+}
+
+fn apply(world: &mut World, event: &Event) {
+    match event {
+        Event::Start(app, request, origin) => drop(world.start(app, &world.ask(request, *origin))),
+        // The shim enters a GPU only after its start has been answered.
+        Event::Enter(app, gpu)
+            if world
+                .segments
+                .get(app)
+                .is_some_and(|app| !app.terms.is_empty()) =>
+        {
+            let _ = world.node.enter(app, world.cards[*gpu].uuid);
+        }
+        Event::Enter(..) => {}
+        Event::Hold(app, gpu, bytes) => world.hold(app, *gpu, *bytes),
+        Event::Outside(gpu, bytes) => {
+            world.outside[*gpu] = 0;
+            world.outside[*gpu] = (SIZES[*gpu] - world.occupied(*gpu)).min(*bytes);
+        }
+        Event::End(app) => world.end(app),
+        Event::Change(caller, change) => {
+            let before = world.node.clone();
+            match world.node.change(*caller, change) {
+                Ok(_) => assert!(
+                    caller.admin
+                        || (change.user() == Some(caller.uid)
+                            && !matches!(change, Change::Limit { .. }))
+                ),
+                Err(refusal) => assert!(world.node == before, "{refusal}, but something changed"),
+            }
+        }
+        Event::Restart => world.restart(),
+    }
+    world.look();
+}
+
+/// Calls `check` with the world before and after each event.
+fn replay(events: &[Event], check: impl Fn(&World, &Event, &World)) -> World {
+    events.iter().fold(World::new(&SIZES), |before, event| {
+        let mut after = before.clone();
+        apply(&mut after, event);
+        check(&before, event, &after);
+        after
+    })
+}
+
+fn history() -> impl Strategy<Value = Vec<Event>> {
+    vec(event(), 1..60)
+}
+
+/// The two ends of the range that a refusal offers.
+fn offered(refusal: &str) -> Option<[Amount; 2]> {
+    let range = refusal
+        .split_once("a quota from ")?
+        .1
+        .strip_suffix(" would work")?;
+    let (least, most) = range.split_once(" to ")?;
+    Some([least.parse().unwrap(), most.parse().unwrap()])
+}
+
+fn set_memory(app: &AppId, amount: Amount) -> Change {
+    Change::Set {
+        app: app.clone(),
+        settings: Request {
+            memory: Some(amount.into()),
+            ..Request::default()
+        },
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(300))]
+
+    #[test]
+    fn modes_minimums_and_limits_hold_after_every_event(events in history()) {
+        replay(&events, |_, _, after| invariants::check(after));
+    }
+
+    #[test]
+    fn memory_that_somebody_holds_is_never_promised(events in history()) {
+        replay(&events, |before, _, after| {
+            let (old, new) = (before.node.report_gpus(), after.node.report_gpus());
+            for (old, new) in old.iter().zip(&new).filter(|(_, new)| new.mode == Some(Mode::MemorySlicing)) {
+                if new.promised > old.promised || (old.mode != new.mode && new.promised > Some(0)) {
+                    assert!(demand(after, new).1 <= new.usable, "{new:#?}");
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn running_app_keeps_a_gpu_and_others_do_not_move_its_quota(events in history()) {
+        replay(&events, |before, event, after| {
+            let now = after.apps();
+            for (id, app) in before.apps().iter().filter(|(id, _)| after.segments.contains_key(id)) {
+                assert!(before.bound(id).is_empty() || !after.bound(id).is_empty());
+                if matches!(event, Event::Change(_, change) if change.user() == Some(id.uid)) {
+                    continue;
+                }
+                for old in app.bindings.iter().filter(|old| old.state == BindingState::Bound) {
+                    let new = now[id].bindings.iter().find(|new| new.gpu == old.gpu).unwrap();
+                    assert!(new.state == old.state && (old.quota.is_none() || new.quota == old.quota));
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn restart_changes_no_binding(events in history()) {
+        let mut world = replay(&events, |_, _, _| {});
+        let picture = |world: &World| {
+            let apps = world.apps().into_iter().filter(|(_, app)| !app.bindings.is_empty() || app.state == AppState::Stopped);
+            let apps = apps.map(|(id, app)| (id, app.bindings, app.set_by_admin));
+            (apps.collect::<Vec<_>>(), world.node.report_gpus(), world.node.report_users())
+        };
+        let before = picture(&world);
+        world.restart();
+        prop_assert_eq!(before, picture(&world));
+    }
+
+    #[test]
+    fn both_ends_of_the_range_in_a_refusal_work(events in history(), app in app(), amount in amount()) {
+        let mut world = replay(&events, |_, _, _| {});
+        let owner = Caller { uid: app.uid, admin: false };
+        let refusal = world.node.change(owner, &set_memory(&app, amount)).err();
+        for end in refusal.iter().filter_map(|refusal| offered(&refusal.0)).flatten() {
+            let outcome = world.node.clone().change(owner, &set_memory(&app, end));
+            prop_assert!(outcome.is_ok(), "{refusal:?}, and then {outcome:?}");
+        }
+    }
+
+    #[test]
+    fn owner_cannot_pass_what_an_admin_has_set(first in history(), then in history(), app in app(), size in 1..8u64) {
+        let mut world = replay(&first, |_, _, _| {});
+        if world.node.change(ADMIN, &set_memory(&app, Amount::Bytes(size * GIB))).is_ok() {
+            world.look();
+            for event in then.iter().filter(|event| !matches!(event, Event::Change(ADMIN, _))) {
+                apply(&mut world, event);
+                let terms = world.segments.get(&app).into_iter().flat_map(|segment| &segment.terms);
+                for quota in terms.map(|term| term.quota.bytes()) {
+                    prop_assert!(quota.is_some_and(|quota| quota <= size * GIB), "{quota:?} after {event:?}");
+                }
+            }
+        }
+    }
+}

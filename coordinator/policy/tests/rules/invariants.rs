@@ -1,0 +1,124 @@
+//! What must hold whatever has happened, worked out afresh from the report.
+
+use crate::world::World;
+use gpushare_policy::Mode;
+use gpushare_policy::report::{AppReport, AppState, BindingReport, BindingState, GpuReport};
+use gpushare_protocol::segment::Access;
+
+fn bindings_on<'a>(
+    apps: &'a [AppReport],
+    gpu: &GpuReport,
+) -> Vec<(&'a AppReport, &'a BindingReport)> {
+    let all = apps
+        .iter()
+        .flat_map(|app| app.bindings.iter().map(move |binding| (app, binding)));
+    all.filter(|(_, binding)| binding.gpu == gpu.uuid).collect()
+}
+
+fn quota(binding: &BindingReport) -> u64 {
+    binding
+        .quota
+        .filter(|_| binding.state != BindingState::Draining)
+        .unwrap_or(0)
+}
+
+fn reports(world: &World) -> Vec<AppReport> {
+    world.apps().into_values().collect()
+}
+
+/// The quotas on a GPU, and with them all memory in use that they do not cover.
+pub fn demand(world: &World, gpu: &GpuReport) -> (u64, u64) {
+    let apps = reports(world);
+    let bindings = bindings_on(&apps, gpu);
+    let quotas = bindings.iter().map(|(_, binding)| quota(binding)).sum();
+    let taken: u64 = bindings
+        .iter()
+        .map(|(_, binding)| quota(binding).max(binding.used))
+        .sum();
+    (quotas, taken + world.outside[gpu.index.unwrap() as usize])
+}
+
+pub fn check(world: &World) {
+    let apps = reports(world);
+    for gpu in world.node.report_gpus() {
+        let bindings = bindings_on(&apps, &gpu);
+        let kept = bindings
+            .iter()
+            .filter(|(_, binding)| binding.state != BindingState::Draining);
+        match gpu.mode.unwrap() {
+            Mode::Exclusive => assert!(bindings.len() <= 1, "shared: {bindings:#?}"),
+            Mode::MemorySlicing => {
+                assert!(
+                    kept.clone().all(|(_, binding)| binding.quota.is_some()),
+                    "{bindings:#?}"
+                );
+                assert!(
+                    demand(world, &gpu).0 <= gpu.usable,
+                    "overbooked: {bindings:#?}"
+                );
+            }
+            Mode::TimeSlicing => {}
+        }
+        for (app, binding) in kept.filter(|(_, binding)| binding.state == BindingState::Bound) {
+            let minimum = app
+                .settings
+                .min_memory
+                .and_then(|least| least.bytes(gpu.usable));
+            assert!(
+                binding.quota.is_none() || binding.quota >= minimum,
+                "{app:#?}"
+            );
+        }
+    }
+    for user in world.node.report_users() {
+        let own = apps
+            .iter()
+            .filter(|app| app.uid == user.uid)
+            .flat_map(|app| &app.bindings);
+        let usable = |binding: &BindingReport| world.cards[binding.index.unwrap() as usize].usable;
+        let mut running = own
+            .clone()
+            .filter(|binding| binding.state == BindingState::Bound);
+        assert!(
+            running.all(|binding| binding.quota.is_some()),
+            "no quota: {apps:#?}"
+        );
+        let total: u64 = own.map(|binding| quota(binding).min(usable(binding))).sum();
+        assert!(total <= user.limit, "{user:?} has {total}: {apps:#?}");
+    }
+    for app in apps.iter().filter(|app| app.state == AppState::Stopped) {
+        assert!(
+            app.bindings.iter().all(|binding| binding.by_hand),
+            "{app:#?}"
+        );
+    }
+    segments_agree(world);
+}
+
+/// What holds while the daemon is away is what it would have decided.
+fn segments_agree(world: &World) {
+    let apps = world.apps();
+    for (id, segment) in &world.segments {
+        for term in &segment.terms {
+            let binding = apps[id]
+                .bindings
+                .iter()
+                .find(|binding| binding.gpu == term.gpu);
+            match binding.filter(|binding| binding.state == BindingState::Bound) {
+                Some(binding) => assert_eq!(
+                    (term.access, term.quota.bytes()),
+                    (Access::Bound, binding.quota)
+                ),
+                None => {
+                    let may_enter = world.node.clone().enter(id, term.gpu).is_ok();
+                    let access = if may_enter {
+                        Access::Unbound
+                    } else {
+                        Access::Closed
+                    };
+                    assert_eq!(term.access, access, "{id:?} on {}", term.gpu);
+                }
+            }
+        }
+    }
+}

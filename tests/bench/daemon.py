@@ -1,0 +1,196 @@
+"""Measures the daemon with 1,000 apps on 8 simulated GPUs. Exits 1 if a target is missed.
+
+Each app is a real process under the shim, placed by `any`, with a context and a remembered quota.
+Half of the GPUs are memory-sliced. The state file is in shared memory, to leave the disk's sync
+aside. Registration and `set` are timed on the socket; `status` is the whole command.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import json
+import math
+import os
+import resource
+import shutil
+import socket
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+# Not as `harness.sim`: that package needs pytest.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "harness"))
+SIM: Any = __import__("sim")
+
+GPUSHARE = SIM.BUILD / "gpushare"
+APPS, GPUS, ROUNDS, STATUS_ROUNDS, IDLE_SECONDS = 1000, 8, 1000, 100, 15
+# A segment with nothing in it: its mark and version, its mapped size, and then its description.
+SEGMENT_START, SEGMENT_SIZE = b"gpushare" + struct.pack("I", 1), 8192 + 1024 * 1024
+
+
+def be_apps() -> None:
+    """Forks the apps, one after another. They end when stdin does."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    for number in range(APPS):
+        ready, tell = os.pipe()
+        if os.fork() == 0:
+            os.environ["GPUSHARE_APP"] = f"app-{number}"
+            context = ctypes.c_void_p()
+            code = cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+            os.write(tell, b"%d" % code)
+            os.read(0, 1)
+            os._exit(0)
+        os.close(tell)
+        if (said := os.read(ready, 16)) != b"0":
+            sys.exit(f"app {number} did not start: {said!r}")
+        os.close(ready)
+    print("ready", flush=True)
+    for _ in range(APPS):
+        os.wait()
+
+
+class Daemon:
+    def __init__(self, folder: Path, env: dict[str, str], pid: int) -> None:
+        self.folder, self.env, self.pid = folder, env, pid
+
+    def ask(self, expected: str, **request: object) -> float:
+        """The seconds from connecting to the reply."""
+        line = json.dumps({"version": 1, **request}).encode() + b"\n"
+        with socket.socket(socket.AF_UNIX) as client, client.makefile("rb") as replies:
+            began = time.perf_counter()
+            client.connect(str(self.folder / "control.sock"))
+            client.sendall(line)
+            reply = replies.readline()
+            took = time.perf_counter() - began
+        if json.loads(reply)["reply"] != expected:
+            raise RuntimeError(f"{request} got {reply!r}")
+        return took
+
+    def register(self, number: int, gpus: list[str]) -> float:
+        """Makes a segment as the shim would, has its app placed, and lets it end."""
+        own = self.folder / f"user-{os.geteuid()}"
+        draft, name = own / "new-bench", f"late-{number}"
+        draft.mkdir()
+        with (draft / f"{number:016x}.segment").open("w+b", buffering=0) as segment:
+            segment.write(SEGMENT_START.ljust(8192, b"\0"))
+            os.pwrite(segment.fileno(), b'{"named":true}', SEGMENT_SIZE)
+            member = struct.pack("hhqqi", fcntl.F_RDLCK, os.SEEK_SET, 0, 1, 0)
+            fcntl.fcntl(segment, fcntl.F_OFD_SETLK, member)
+            draft.rename(own / f"app-{name}")
+            request = {"memory": "400M", "gpus": "any"}
+            return self.ask("started", op="start", app=name, request=request, reachable=gpus)
+
+    def register_alone(self, number: int, gpus: list[str]) -> float:
+        """Comes too late to share an earlier request's reading of NVML."""
+        time.sleep(1.2)
+        return self.register(number, gpus)
+
+    def set(self, number: int, mebibytes: int) -> float:
+        app = {"uid": os.geteuid(), "name": f"app-{number % APPS}"}
+        settings = {"memory": f"{mebibytes}M"}
+        return self.ask("done", op="change", change="set", app=app, settings=settings)
+
+    def command(self, *arguments: str) -> bytes:
+        command = [str(GPUSHARE), *arguments]
+        return subprocess.run(command, env=self.env, check=True, stdout=subprocess.PIPE).stdout
+
+    def status(self, *flags: str) -> float:
+        began = time.perf_counter()
+        self.command("status", *flags)
+        return time.perf_counter() - began
+
+    def idle_share(self) -> float:
+        def busy_ns() -> int:
+            threads = Path(f"/proc/{self.pid}/task").glob("*/schedstat")
+            return sum(int(thread.read_text().split()[0]) for thread in threads)
+
+        before = busy_ns()
+        time.sleep(IDLE_SECONDS)
+        return (busy_ns() - before) / 1e9 / IDLE_SECONDS
+
+    def peak_bytes(self) -> int:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+@contextlib.contextmanager
+def crowded_node() -> Iterator[tuple[Daemon, list[str]]]:
+    with contextlib.ExitStack() as stack:
+        root = Path(tempfile.mkdtemp(prefix="gpushare-bench-", dir="/dev/shm"))
+        stack.callback(shutil.rmtree, root)
+        machine = SIM.Machine(root / "sim", [SIM.GpuSpec(total=80 * SIM.GIB)] * GPUS)
+        folders = {"GPUSHARE_DIR": str(root / "run"), "GPUSHARE_STATE_DIR": str(root / "state")}
+        env = {"HOME": str(root), **folders, **machine.env}
+        daemon = Daemon(root / "run", env, 0)
+        daemon.command("daemon", "--background")
+        stack.callback(daemon.command, "daemon", "stop")
+        daemon.pid = json.loads(daemon.command("status", "--json"))["daemon"]["pid"]
+        for index in range(GPUS // 2):
+            daemon.command("mode", str(index), "memory-slicing")
+        shim = str(SIM.BUILD / "libgpushare.so")
+        app_env = {**env, "LD_PRELOAD": shim, "GPUSHARE_MEMORY": "400M", "GPUSHARE_GPUS": "any"}
+        # A thousand shims that each watch the simulated NVML would leave no processor free.
+        app_env["GPUSHARE_DISABLE"] = "nvml"
+        command = [sys.executable, "-S", __file__, "--be-apps"]
+        apps = subprocess.Popen(command, env=app_env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        stack.enter_context(apps)
+        if not apps.stdout or apps.stdout.readline() != b"ready\n":
+            raise RuntimeError("the apps did not start")
+        listed = json.loads(daemon.command("status", "--json"))["apps"]
+        if sum(app["state"] == "running" for app in listed) != APPS or machine.contexts() != APPS:
+            raise RuntimeError(f"fewer than {APPS} apps run")
+        for number in range(APPS):
+            daemon.set(number, 402)
+        yield daemon, [gpu.uuid for gpu in machine.gpus]
+
+
+def row(name: str, shown: str, value: float, target: float, unit: str) -> bool:
+    verdict = "met" if value < target else "missed"
+    print(f"| {name} | {shown} | under {target:g}{unit}: {verdict} |", flush=True)
+    return value < target
+
+
+def latency(name: str, rounds: int, once: Callable[[int], float], target: float) -> bool:
+    times = sorted(once(number) * 1000 for number in range(rounds))
+    median, slow = times[rounds // 2], times[math.ceil(rounds * 0.99) - 1]
+    shown = f"{slow:.1f} ms (median {median:.1f})"
+    return row(f"{name}, 99th percentile of {rounds:,}", shown, slow, target, " ms")
+
+
+def main() -> int:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with crowded_node() as (daemon, gpus):
+        print(f"\n| the daemon, with {APPS:,} apps on {GPUS} GPUs | measured | target |")
+        print("| --- | --- | --- |")
+        met = [
+            latency("registration", ROUNDS, lambda number: daemon.register(number, gpus), 5),
+            latency("`set`", ROUNDS, lambda number: daemon.set(number, 404), 5),
+            latency("`status`", STATUS_ROUNDS, lambda _: daemon.status(), 50),
+            latency("`status --json`", STATUS_ROUNDS, lambda _: daemon.status("--json"), 50),
+        ]
+        lone = statistics.median(daemon.register_alone(ROUNDS + n, gpus) for n in range(5))
+        print(f"| a lone registration, with its own reading of NVML | {lone * 1000:.1f} ms | |")
+        idle = daemon.idle_share() * 100
+        met.append(row(f"idle, over {IDLE_SECONDS} s", f"{idle:.2f}% of a core", idle, 0.5, "%"))
+        peak = daemon.peak_bytes() / 1e6
+        met.append(row("peak resident memory", f"{peak:.1f} MB", peak, 50, " MB"))
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["--be-apps"]:
+        be_apps()
+        sys.exit(0)
+    try:
+        sys.exit(main())
+    except (OSError, RuntimeError, subprocess.SubprocessError, SIM.SimError):
+        traceback.print_exc()
+        sys.exit(2)
