@@ -1,19 +1,17 @@
 //! Noticing stream-ordered frees that have finished.
 //!
 //! A pool lets go only of blocks whose free the host has seen finish. Asking the app's own streams
-//! could ruin a capture or wait for new work, so the shim puts an event of its own behind the last
-//! free on each stream.
+//! could ruin a capture or wait for new work, so the shim puts an event of its own behind each free.
 
 use super::Device;
 use crate::driver::{OK, types::Handle};
 use crate::session::Session;
 
-/// The most streams of a device that have a fence. The one unused for longest gives way.
+/// With so many, a context's oldest fence is used again.
 const MAX_FENCES: usize = 64;
 
 struct Fence {
     context: Handle,
-    stream: Handle,
     event: Handle,
 }
 
@@ -30,18 +28,13 @@ impl Fences {
         self.list.retain(|fence| !gone(fence.context));
     }
 
-    fn take(&mut self, context: Handle, stream: Handle) -> Option<Handle> {
+    fn take(&mut self, context: Handle) -> Option<Handle> {
         let is_full = self.list.len() >= MAX_FENCES;
-        let own = self
+        let oldest = self
             .list
             .iter()
-            .position(|f| (f.context, f.stream) == (context, stream));
-        let index = own.or_else(|| {
-            self.list
-                .iter()
-                .position(|f| is_full && f.context == context)
-        })?;
-        Some(self.list.remove(index).event)
+            .position(|fence| is_full && fence.context == context)?;
+        Some(self.list.remove(oldest).event)
     }
 }
 
@@ -56,20 +49,17 @@ impl Session {
             && let Some(device) = self.device(ordinal)
         {
             // It is out of the list while it is recorded, so that nobody waits for it meanwhile.
-            let spare = device.fences.lock().take(context, stream);
+            let spare = device.fences.lock().take(context);
+            let spare = spare.inspect(|event| _ = cuda.relaxed(|| cuda.cuEventQuery(*event)));
             if let Some(event) = spare.or_else(|| cuda.relaxed(|| cuda.new_event(context))) {
                 cuda.cuEventRecord(event, stream);
-                device.fences.lock().list.push(Fence {
-                    context,
-                    stream,
-                    event,
-                });
+                device.fences.lock().list.push(Fence { context, event });
             }
         }
     }
 
     /// Shows the driver which frees have finished. It waits for nothing.
-    pub(super) fn pass_fences(&self) {
+    pub fn pass_fences(&self) {
         for device in &self.devices {
             let fences = device.fences.lock();
             for fence in fences.list.iter().filter(|_| !fences.is_paused) {

@@ -11,6 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 /// How often it may try: with its first context, and at the watcher's next rounds.
 pub(super) const PROBES: u32 = 6;
 const ROUNDS: usize = 8;
+/// The most pages that one round takes.
+const LARGEST: u64 = 8;
 
 /// Where a probe runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,11 +48,16 @@ impl Session {
     pub fn needs_probe(&self, device: &Device) -> bool {
         self.is_unknown_to_nvml()
             && self.meter.probes_left.load(Relaxed) > 0
+            // The server's entry would follow the probe, and has its other clients' memory too.
+ && !self.cuda.is_under_mps(device.ordinal)
             && self.figure(device).is_none()
             && self.is_unknown_to_nvml()
     }
 
     pub fn probe(&self, device: &Device, place: Probe) {
+        if place == Probe::Background && self.try_bid(device, LARGEST * PAGE).is_none() {
+            return;
+        }
         let mut suspects: Option<Vec<u32>> = None;
         for _ in 0..ROUNDS {
             let Some(before) = self.meter.processes(device) else {
@@ -77,8 +84,8 @@ impl Session {
             .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1))
             == Ok(PROBES)
         {
-            let line = "NVML does not show this process's memory, so contexts are estimated and \
-                        modules are not counted";
+            let line = "NVML does not show this process's memory, and until it does, contexts are \
+                        estimated and modules are not counted";
             log::say(LogLevel::Warn, line);
         }
     }
@@ -90,7 +97,7 @@ impl Session {
         place: Probe,
         before: Vec<NvmlProcess>,
     ) -> Option<Vec<u32>> {
-        let bid = self.try_bid(device, (1 + gpushare_protocol::random() % 8) * PAGE);
+        let bid = self.try_bid(device, (1 + gpushare_protocol::random() % LARGEST) * PAGE);
         // With no room for more, one page may pass the quota inside the call that makes a context.
         let bytes = bid
             .as_ref()

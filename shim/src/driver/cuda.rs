@@ -122,6 +122,11 @@ impl Cuda {
         result
     }
 
+    pub fn is_under_mps(&self, device: i32) -> bool {
+        const MPS_ENABLED: i32 = 133;
+        read(|on| self.cuDeviceGetAttribute(on, MPS_ENABLED, device)) == Ok(1)
+    }
+
     pub fn primary_is_active(&self, device: i32) -> Option<bool> {
         read(|active| self.cuDevicePrimaryCtxGetState(device, &mut 0, active))
             .ok()

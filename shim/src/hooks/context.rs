@@ -271,6 +271,7 @@ pub fn destroy_green(session: &Session, handle: Handle, call: impl Call) -> Code
         |all| all.green.contains(&handle),
         call,
         |device, contexts| {
+            session.pass_fences();
             // Its events go with it. Those of the primary context cannot be told from them.
             device
                 .fences

@@ -1,5 +1,7 @@
 """Rare states: NVML misleads, the app is over, or a process is slow, late or on its way out."""
 
+import time
+
 import pytest
 
 from harness import GIB, MIB, OUT, PAGE, SHIM, GpuSpec, compile_app, cuda, structs, wait_until
@@ -124,3 +126,25 @@ def test_misspelt_setting_gets_a_line(node):
     assert "GPUSHARE_MEMROY" in the_message(app)
     assert "did you mean GPUSHARE_MEMORY?" in the_message(app)
     assert app.memory().total == node.machine.cuda_gpus[0].usable
+
+
+def test_full_app_keeps_its_tries_until_it_has_room_to_find_itself(make_node):
+    node = make_node([GpuSpec(context_cost=600 * MIB)])
+    app = node.contained(memory="1G")
+    app.ok("cuInit", 0)
+    with node.machine.fail(LISTING, cuda.UNKNOWN):
+        app.open()
+        everything = app.alloc(app.memory().free)
+    time.sleep(3.5)  # as many of the thread's rounds as it has tries
+    app.free(everything)
+    wait_until(lambda: app.memory().used == held(node, app), "the count", timeout=10)
+
+
+def test_finished_free_makes_room_though_a_later_one_on_its_stream_is_pending(node):
+    app = node.puppet(memory="1G").open()
+    stream = app.ok("cuStreamCreate", OUT, NON_BLOCKING)
+    small = app.ok("cuMemAllocAsync", OUT, MIB, stream)
+    app.ok("cuMemFreeAsync", app.ok("cuMemAllocAsync", OUT, 600 * MIB, stream), stream)
+    launch(app, kernel(app, "spin_9000ms"), stream)
+    app.ok("cuMemFreeAsync", small, stream)
+    assert app.code("cuMemAlloc_v2", OUT, 600 * MIB) == cuda.SUCCESS
