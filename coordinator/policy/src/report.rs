@@ -124,7 +124,10 @@ pub struct TimeReport {
 impl From<Share> for TimeReport {
     fn from(share: Share) -> Self {
         let percent = |part: f64| (part * 1000.0).round() / 10.0;
-        Self { asked: percent(share.asked), received: share.received.map(percent) }
+        Self {
+            asked: percent(share.asked),
+            received: share.received.map(percent),
+        }
     }
 }
 

@@ -149,7 +149,11 @@ fn binding_row(
             .filter_map(|(applies, remark)| applies.then_some(remark)),
     );
     let mut row = app_row(app, shared, state, memory);
-    if let Some(TimeReport { asked, received: Some(received) }) = binding.time {
+    if let Some(TimeReport {
+        asked,
+        received: Some(received),
+    }) = binding.time
+    {
         row.push(format!("time {received:.0}%, asked {asked:.0}%"));
     }
     row

@@ -168,7 +168,9 @@ impl Home {
             if self.system {
                 fs::set_permissions(path, Permissions::from_mode(0o1777))?;
             }
-            self.bind(&socket, || self.folder.with_socket(|path| UnixListener::bind(path)))
+            self.bind(&socket, || {
+                self.folder.with_socket(|path| UnixListener::bind(path))
+            })
         };
         open().map_err(cannot("listen on", &socket, FIX))
     }
@@ -176,8 +178,10 @@ impl Home {
     /// The socket on which apps say that they have work.
     pub fn hang_bell(&self) -> Result<UnixDatagram, String> {
         let bell = self.folder.bell();
-        self.bind(&bell, || self.folder.with_bell(|path| UnixDatagram::bind(path)))
-            .map_err(cannot("listen on", &bell, FIX))
+        self.bind(&bell, || {
+            self.folder.with_bell(|path| UnixDatagram::bind(path))
+        })
+        .map_err(cannot("listen on", &bell, FIX))
     }
 
     fn bind<T>(&self, path: &Path, bind: impl Fn() -> io::Result<T>) -> io::Result<T> {
