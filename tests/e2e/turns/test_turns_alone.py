@@ -2,13 +2,14 @@
 
 import os
 import signal
+import struct
 
 import pytest
 
-from harness import OUT, need, wait_until
-from harness.contest import enter, events, expect_progress, expect_split, has_run, let_loose, pair
+from harness import need, wait_until
+from harness.contest import enter, events, expect_progress, has_run, let_loose, pair
 from harness.families import kernel, launch
-from harness.load import Load, watch
+from harness.load import Load
 from harness.paths import SHIM
 
 
@@ -83,30 +84,44 @@ def test_rival_does_not_wait_for_a_backlog(node):
     assert node.machine.gpu_time(0).queued[hog.pid] > 500
 
 
-def test_backlog_is_charged_to_the_app_that_queued_it(node):
-    node.daemon()
-    hog = enter(node, "hog", load=Load(kernel_us=1500))
-    hog.let_loose()
-    wait_until(lambda: node.machine.gpu_time(0).queued.get(hog.pid, 0) > 900, "a backlog")
-    rival = enter(node, "rival", "--weight", "300")
-    let_loose(node, rival)
-    begun = node.machine.gpu_time(0)
-    # The GPU itself gives each a half while the backlog lasts. The hog must then pay that back.
-    wait_until(lambda: node.machine.gpu_time(0).queued[hog.pid] < 10, "the backlog to drain")
-    assert (node.machine.gpu_time(0) - begun).ns[hog.pid] > 0.5e9
+def launch_meeting(app, seconds):
+    """A kernel that waits for a second one like it, and then runs for that long."""
+    values = [app.store(struct.pack("Q", value)) for value in (7, 2, int(seconds * 1e9))]
+    shape = (1, 1, 1, 1, 1, 1, 0, 0)
+    app.ok("cuLaunchKernel", kernel(app, "meet"), *shape, struct.pack("3Q", *values), None)
+
+
+@pytest.fixture
+def hog(node):
+    """An app that has queued a second of work while alone. `run_backlog` lets it begin."""
+    app = node.launch("--name", "hog").open()
+    launch_meeting(app, 1)
+    assert events(node, app) == 0
+    return app
+
+
+def run_backlog(node, hog):
+    launch_meeting(node.bare().open(), 0)
+    hog.ok("cuCtxSynchronize")
+
+
+def expect_next_launch_held(node, hog, until):
     before = has_run(node, hog)
-    expect_progress(node, rival, seconds=0.8)
-    assert has_run(node, hog) - before < 0.1
-    expect_split(node, {hog: 25})
+    hog.send("cuLaunchKernel", kernel(hog, "spin_20ms"), 1, 1, 1, 1, 1, 1, 0, 0, None, None)
+    assert not hog.answered(within=0.5)
+    assert has_run(node, hog) == before
+    until()
+    assert hog.result()[0] == 0
 
 
-def test_cap_charges_a_backlog_even_if_nothing_more_is_submitted(node):
-    app = node.launch("--name", "train").open()
-    stream, long = app.ok("cuStreamCreate", OUT, 1), kernel(app, "spin_1500ms")
-    launch(app, long, stream)
-    node.gpushare("set", "train", "--compute", "1%")
-    app.ok("cuStreamSynchronize", stream)
-    app.send("cuLaunchKernel", long, 1, 1, 1, 1, 1, 1, 0, stream, None, None)
-    assert watch(node.machine, 0.3).share() == 0
-    node.gpushare("set", "train", "--compute", "none")
-    assert app.result()[0] == 0
+def test_backlog_is_charged_to_the_app_that_queued_it(node, hog):
+    rival = enter(node, "rival", "--weight", "10000")
+    let_loose(node, rival)
+    run_backlog(node, hog)
+    expect_next_launch_held(node, hog, until=rival.process.end)
+
+
+def test_backlog_counts_against_a_cap_that_is_set_later(node, hog):
+    node.gpushare("set", "hog", "--compute", "1%")
+    run_backlog(node, hog)
+    expect_next_launch_held(node, hog, lambda: node.gpushare("set", "hog", "--compute", "none"))

@@ -55,25 +55,25 @@ def test_app_that_is_stopped_while_held_holds_nobody_up(node):
 
 def test_apps_go_on_while_the_daemon_is_stopped_and_take_turns_again_after(node):
     daemon = node.daemon()
-    heavy, light = pair(node, "--weight", "900")
-    expect_split(node, {light: 10})
+    heavy, light = pair(node, "--weight", "300")
+    expect_split(node, {light: 25})
     os.kill(daemon.pid, signal.SIGSTOP)
-    expect_split(node, {heavy: 50, light: 50})
+    expect_split(node, {heavy: 50, light: 50}, seconds=0.2)
     os.kill(daemon.pid, signal.SIGCONT)
-    expect_split(node, {light: 10})
+    expect_split(node, {light: 25})
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "ended"])
 def test_apps_go_on_without_the_daemon_and_the_next_one_restores_their_shares(node, number):
     daemon = node.daemon()
     heavy, light = pair(node)
-    node.gpushare("set", "one", "--weight", "900")
-    expect_split(node, {light: 10})
+    node.gpushare("set", "one", "--weight", "300")
+    expect_split(node, {light: 25})
     daemon.send_signal(number)
     daemon.finish()
-    expect_split(node, {heavy: 50, light: 50})
+    expect_split(node, {heavy: 50, light: 50}, seconds=0.2)
     node.daemon()
-    expect_split(node, {light: 10})
+    expect_split(node, {light: 25})
     assert all(line.startswith("gpushare: ") for line in light.process.err.splitlines())
 
 

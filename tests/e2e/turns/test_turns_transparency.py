@@ -1,6 +1,7 @@
 """Taking turns changes no result, breaks no capture, and survives what an app does meanwhile."""
 
 import struct
+from dataclasses import replace
 
 import pytest
 
@@ -187,11 +188,17 @@ def test_exit_while_contested(node, app, rival, is_held):
     expect_progress(node, rival)
 
 
+def without_pools(use):
+    """A pool lets go of what any query has seen to be free, so the shim's can shrink it sooner."""
+    return replace(use, used=use.used - use.kinds["pool"], kinds=use.kinds | {"pool": 0})
+
+
 def history(node, app, seed):
     seen = []
 
     def observe(call, code):
-        seen.append((call, code, node.machine.record().process(app.pid).gpus))
+        uses = node.machine.record().process(app.pid).gpus
+        seen.append((call, code, [without_pools(use) for use in uses]))
 
     Walk(app, seed, observe).run(600)
     return seen
