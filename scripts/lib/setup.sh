@@ -147,6 +147,16 @@ build_release() {
     (cd "$ROOT" && cargo build --locked --release --workspace)
 }
 
+# The shim for glibc 2.17, in target/portable, and that glibc to load it with.
+build_portable() {
+    copy_from_conda x86_64-conda-linux-gnu/sysroot/lib64 "$TOOLS/glibc-2.17/lib64" \
+        sysroot_linux-64=2.17 ||
+        step "WARNING: glibc 2.17 could not be fetched. The test that needs it will be SKIPPED."
+    (cd "$ROOT" && ZIG_GLOBAL_CACHE_DIR=$TOOLS/zig CARGO_ZIGBUILD_CACHE_DIR=$TOOLS/zig \
+        cargo zigbuild --locked --release -p gpushare-shim \
+        --target x86_64-unknown-linux-gnu.2.17 --target-dir target/portable)
+}
+
 # build_and_run MODULE ARG...: runs a Python package of tests/ on fresh binaries.
 build_and_run() {
     ensure_python

@@ -35,6 +35,14 @@ def need_nvidia(relative: str) -> Path:
     return path
 
 
+def need_old_glibc() -> Path:
+    """The folder of glibc 2.17's loader and libraries."""
+    path = ROOT / ".tools" / "glibc-2.17" / "lib64"
+    if not path.exists():
+        _missing(str(path), "scripts/test fetches it from conda-forge")
+    return path
+
+
 @functools.cache
 def _succeeds(*command: str) -> bool:
     return subprocess.run(command, capture_output=True, timeout=30).returncode == 0
