@@ -46,7 +46,7 @@ pub enum Reply {
     },
     /// Without its apps, which follow a line each: together they may be too long for a message.
     Status {
-        status: Status,
+        status: Box<Status>,
         apps: usize,
     },
     Refused {

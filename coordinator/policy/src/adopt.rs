@@ -90,12 +90,19 @@ impl Node {
                 MAX_SIZE
             };
             if !known && term.quota != Quota::Unset && term.quota.bytes() <= Some(most) {
-                seat.quota = at_most(term.quota, app.cap(gpu, position));
+                seat.quota = at_most(term.quota, app.run_cap(gpu, position));
             }
             if term.access == Access::Bound && !seat.bound && !app.is_barred(term.gpu) {
                 seat.holding.used = used(term.gpu).min(gpu.card.usable);
                 seat.quota = trial.adopted_quota(&app, gpu, seat.quota, seat.holding.used);
                 seat.bound = true;
+                // The segment has its first process's minimum, and another may have been admitted.
+                let own = &mut app.run.get_or_insert_default().request.min_memory;
+                own.take_if(|least| {
+                    seat.quota
+                        .bytes()
+                        .is_some_and(|quota| Some(quota) < gpu.bytes(Some(*least)))
+                });
             }
             if let Some(place) = app.seat_mut(term.gpu) {
                 *place = seat;

@@ -87,11 +87,15 @@ pub(crate) struct Live {
     /// The only GPUs that it may use, if it started on GPUs that an admin chose.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub confined: Vec<Uuid>,
+    /// The GPUs whose bindings are for the next start, and so not this run's concern.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deferred: Vec<Uuid>,
 }
 
 impl Live {
     pub fn is_blank(&self) -> bool {
-        is_default(&self.settings) && self.unbound.is_empty() && self.confined.is_empty()
+        let lists = [&self.unbound, &self.confined, &self.deferred];
+        is_default(&self.settings) && lists.iter().all(|list| list.is_empty())
     }
 }
 
@@ -260,14 +264,25 @@ impl App {
         gpu.bytes(pinned.or(nth(self.kept.admin.memory.as_ref(), position)))
     }
 
+    /// The same for the present run.
+    pub fn run_cap(&self, gpu: &Gpu, position: usize) -> Option<u64> {
+        let pinned = self.run_pin(gpu).and_then(|pin| pin.cap);
+        gpu.bytes(pinned.or(nth(self.kept.admin.memory.as_ref(), position)))
+    }
+
+    fn run_pin(&self, gpu: &Gpu) -> Option<&Pin> {
+        self.pin(gpu.uuid())
+            .filter(|pin| !self.kept.live.deferred.contains(&pin.gpu))
+    }
+
     /// The quota that its settings ask for on `gpu`, its GPU number `position`.
     pub fn asked(&self, gpu: &Gpu, position: usize) -> Quota {
-        let cap = self.cap(gpu, position);
+        let cap = self.run_cap(gpu, position);
         let run = self.run.as_ref().filter(|_| cap.is_none());
         let at = |request: Option<&Request>| nth(request?.memory.as_ref(), position);
         let amount = at(run.map(|_| &self.kept.live.settings))
             .or(at(run.map(|run| &run.request)))
-            .or(self.pin(gpu.uuid()).and_then(|pin| pin.memory))
+            .or(self.run_pin(gpu).and_then(|pin| pin.memory))
             .or(at(Some(&self.kept.settings)))
             .or(at(self.declared.as_ref()));
         let quota = amount.map_or(Quota::Unset, |_| gpu.bytes(amount).into());
@@ -281,7 +296,7 @@ impl App {
         // A first start is refused for a quota below the minimum. A running app is not failed.
         if let (Quota::Bytes(bytes), Some(Phase::Seated)) = (quota, self.phase()) {
             let raised = bytes.max(gpu.bytes(self.minimum()).unwrap_or(0));
-            quota = at_most(Quota::Bytes(raised), self.cap(gpu, position));
+            quota = at_most(Quota::Bytes(raised), self.run_cap(gpu, position));
         }
         match (self.seat_mut(gpu.uuid()), quota) {
             (Some(seat), quota) if seat.quota == Quota::Unset => seat.quota = quota,

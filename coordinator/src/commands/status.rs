@@ -34,7 +34,7 @@ fn fetch(folder: &Folder) -> Result<Status, Failure> {
                 .map(|_| connection.receive())
                 .collect::<Result<_, _>>();
             status.apps = apps.map_err(|error| client::no_answer(folder, &error))?;
-            Ok(status)
+            Ok(*status)
         }
         Some(_) => Err(client::unexpected()),
         None => Err(client::no_daemon(folder)),

@@ -154,7 +154,7 @@ impl Conversation {
                 self.send(&Reply::Done { lines }).await
             }
             Op::Status => {
-                let mut status = shared.with(|coordinator| coordinator.status());
+                let mut status = Box::new(shared.with(|coordinator| coordinator.status()));
                 let (apps, mut bytes) = (std::mem::take(&mut status.apps), Vec::new());
                 push_line(
                     &mut bytes,

@@ -1,7 +1,7 @@
 //! `bind`, `unbind` and `move`: bindings made by hand.
 
 use super::{Done, Edit};
-use crate::app::{Pin, nth};
+use crate::app::{Pin, at_most, nth};
 use crate::gpu::Gpu;
 use crate::refusal::{Refusal, refuse, several};
 use gpushare_protocol::settings::{Amount, GpuRef, Human};
@@ -68,6 +68,7 @@ impl Edit<'_> {
             }
             let live = &mut self.app.kept.live;
             live.unbound.retain(|gpu| *gpu != uuid);
+            live.deferred.retain(|gpu| *gpu != uuid);
             if !live.confined.is_empty() && !live.confined.contains(&uuid) {
                 live.confined.push(uuid);
             }
@@ -101,8 +102,11 @@ impl Edit<'_> {
         self.take_over_gpus()?;
         self.take_pin(gpu);
         let mut lines = vec![format!("unbound {name} from {gpu}")];
+        // A larger quota that an admin gave with the binding goes with it.
+        let position = self.app.seats().iter().position(|seat| seat.gpu == uuid);
+        let cap = position.and_then(|position| self.app.run_cap(gpu, position));
         if let Some(seat) = self.app.seat_mut(uuid).filter(|seat| seat.bound) {
-            seat.bound = false;
+            (seat.bound, seat.quota) = (false, at_most(seat.quota, cap));
             if seat.holding.used > 0 {
                 let used = Human(seat.holding.used);
                 lines.push(format!("it is draining until it lets go of {used} there"));
@@ -154,6 +158,9 @@ impl Edit<'_> {
         let place = old.as_ref().map_or(0, |(place, _)| *place);
         let pin = self.new_pin(target, place, old.as_ref().map(|(_, pin)| pin));
         self.put_pin(place, pin, memory);
+        if self.app.is_running() && !self.app.kept.live.deferred.contains(&target.uuid()) {
+            self.app.kept.live.deferred.push(target.uuid());
+        }
         self.check_on(target, memory.is_some())?;
         Ok(vec![
             format!("{name} will next start on {target}"),

@@ -226,8 +226,7 @@ impl<'a> Edit<'a> {
             .for_each(|(_, gpu)| copy_binding(self.before, &mut so_far, gpu));
         for (position, gpu) in order {
             let uuid = gpu.uuid();
-            let judge = |asked: Quota| {
-                let cap = self.app.cap(gpu, position);
+            let judge = |asked: Quota, cap: Option<u64>| {
                 let verdict = self.trial.quota(&self.app, gpu, asked).and_then(|quota| {
                     if !gpu.present && !self.before.claim(gpu).tenant {
                         Err(Obstacle::Missing)
@@ -249,10 +248,12 @@ impl<'a> Edit<'a> {
                 })
             };
             let seat = self.app.seat(uuid).filter(|seat| seat.bound);
-            let running = seat.map(|seat| judge(seat.quota)).transpose()?;
+            let running = seat
+                .map(|seat| judge(seat.quota, self.app.run_cap(gpu, position)))
+                .transpose()?;
             let pin = self.app.pin(uuid);
             let reserved = pin
-                .map(|pin| judge(gpu.bytes(pin.memory).into()))
+                .map(|pin| judge(gpu.bytes(pin.memory).into(), self.app.cap(gpu, position)))
                 .transpose()?;
             if let (Some(seat), Some(quota)) = (self.app.seat_mut(uuid), running) {
                 seat.quota = quota;

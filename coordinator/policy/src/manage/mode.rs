@@ -109,11 +109,23 @@ impl Node {
                 several(unable)
             );
         }
+        let uids: Vec<u32> = changed.iter().map(|(id, _)| id.uid).collect();
         changed
             .into_iter()
             .for_each(|(id, app)| self.commit(&id, app));
-        let place = self.place_of(uuid).expect("it was resolved");
-        let tally = Ledger::of(self).tallies[place];
+        let ledger = Ledger::of(self);
+        let is_over = |uid: &u32| {
+            self.limit(*uid)
+                .is_some_and(|limit| ledger.charge(*uid) > limit)
+        };
+        if let Some(uid) = uids.into_iter().find(is_over) {
+            refuse!(
+                "{gpu} cannot be memory-sliced: the quotas of {} would take {} over the limit; set smaller ones first",
+                self.describe_tenants(gpu),
+                self.user_name(uid)
+            );
+        }
+        let tally = ledger.tallies[self.place_of(uuid).expect("it was resolved")];
         if tally.promised > 0 && tally.room(gpu) < 0 {
             refuse!(
                 "{gpu} cannot be memory-sliced: it is {} short of the quotas of {}; lower them, or \

@@ -117,7 +117,7 @@ impl Edit<'_> {
                     .bytes(nth(Some(memory), position(seat.gpu, usize::MAX)))
                     .into();
                 // Where the app is bound, a quota above an admin's is refused, not cut.
-                let cap = self.app.cap(gpu, place).filter(|_| !seat.bound);
+                let cap = self.app.run_cap(gpu, place).filter(|_| !seat.bound);
                 self.app.seats_mut()[place].quota = at_most(quota, cap);
             }
         }

@@ -195,7 +195,7 @@ fn set_memory(app: &AppId, amount: Amount) -> Change {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(300))]
+    #![proptest_config(crate::seeded(1000))]
 
     #[test]
     fn modes_minimums_and_limits_hold_after_every_event(events in history()) {
