@@ -183,6 +183,12 @@ impl Coordinator {
                 if settings.gpus.is_none() && !self.queue_moved && !self.roster.changed =>
             {
                 self.roster.publish(&self.node, app.clone()..=app.clone());
+                if settings.weight.is_some()
+                    || settings.compute.is_some()
+                    || settings.priority.is_some()
+                {
+                    self.timekeeper.follow(&self.node, &self.roster);
+                }
             }
             _ => self.settle(),
         }
