@@ -24,7 +24,7 @@ const TICK: Timespec = Timespec {
 const REST: Duration = Duration::from_micros(20);
 const MAX_RINGS: usize = 256;
 /// A process whose report has stood still for this long is stopped, whatever the report says.
-const STALE: Micros = 10_000;
+const STALE: Micros = 12_000;
 
 /// A running app.
 struct Player {
@@ -53,8 +53,8 @@ impl Seat {
             if report != std::mem::replace(last, report) {
                 *changed_at = now;
             }
-            if slot.is_live() {
-                let is_running = report.is_busy && now - *changed_at <= STALE;
+            if slot.is_live() && now - *changed_at <= STALE {
+                let is_running = report.is_busy;
                 sample.running += u32::from(is_running);
                 stalled += u32::from(is_running && report.is_stalled);
                 sample.is_waiting |= report.is_waiting;

@@ -116,7 +116,9 @@ pub struct Activity {
     pub is_busy: bool,
     /// One of its threads is held at the gate.
     pub is_waiting: bool,
-    /// Some of its work is long overdue, and may never end.
+    /// Changes with every look at the gate, to show that the thread is not stopped. Under 32.
+    pub beat: u8,
+    /// All its work is long overdue, and may never end.
     pub is_stalled: bool,
 }
 
@@ -128,6 +130,7 @@ impl Activity {
             is_busy: word & 1 != 0,
             is_waiting: word & 2 != 0,
             is_stalled: word & 4 != 0,
+            beat: word as u8 >> 3,
         }
     }
 
@@ -136,7 +139,8 @@ impl Activity {
             self.busy_us << 8
                 | u64::from(self.is_busy)
                 | u64::from(self.is_waiting) << 1
-                | u64::from(self.is_stalled) << 2,
+                | u64::from(self.is_stalled) << 2
+                | u64::from(self.beat << 3),
             SeqCst,
         );
     }

@@ -68,12 +68,20 @@ pub fn graph(session: &'static Session, exec: Handle, stream: Handle, call: Real
 /// `size` is anything that grows with the copy, or 0.
 #[inline(never)]
 pub fn copy(session: &'static Session, stream: Handle, size: u64, call: Real) -> Code {
-    session.submit(stream, Shape::of(("copy", size.leading_zeros())), call)
+    session.submit(
+        stream,
+        Shape::of(("copy", size.leading_zeros())).blocking(),
+        call,
+    )
 }
 
 #[inline(never)]
 pub fn fill(session: &'static Session, stream: Handle, size: u64, call: Real) -> Code {
-    session.submit(stream, Shape::of(("fill", size.leading_zeros())), call)
+    session.submit(
+        stream,
+        Shape::of(("fill", size.leading_zeros())).blocking(),
+        call,
+    )
 }
 
 pub fn synchronise(session: &Session, call: impl Call) -> Code {

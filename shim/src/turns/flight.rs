@@ -2,6 +2,7 @@
 
 use super::Micros;
 use super::lengths::{Length, Lengths, Shape};
+use super::rescue::Rescue;
 use crate::driver::types::Handle;
 use gpushare_protocol::segment::Activity;
 use std::collections::VecDeque;
@@ -107,6 +108,7 @@ pub enum Queue {
 pub struct Submission {
     /// The event to record after it.
     pub event: Option<Handle>,
+    shape: Shape,
     era: u32,
 }
 
@@ -116,8 +118,10 @@ pub struct Flight {
     /// Events to reuse, with their contexts.
     spare: Vec<(Handle, Handle)>,
     lengths: Lengths,
-    /// Submitting calls under way. A blocking copy does its work inside the call.
+    /// Submitting calls under way, and those of them that may be doing their work meanwhile.
     calls: u32,
+    blocking_calls: u32,
+    pub rescue: Option<Rescue>,
     /// Threads held at the gate.
     pub waiters: u32,
     busy: Micros,
@@ -139,7 +143,7 @@ impl Flight {
     }
 
     fn count(&mut self, now: Micros) {
-        if self.has_work() {
+        if self.blocking_calls > 0 || !self.lanes.is_empty() {
             self.busy += now.saturating_sub(self.counted_to).min(LONGEST_GAP);
         }
         self.counted_to = self.counted_to.max(now);
@@ -151,13 +155,19 @@ impl Flight {
             busy_us: self.busy,
             is_busy: self.has_work() || lingers,
             is_waiting: self.waiters > 0,
-            is_stalled: self.lanes.iter().any(|lane| lane.is_stalled(now)),
+            beat: if self.waiters > 0 {
+                (now / 1000 % 32) as u8
+            } else {
+                0
+            },
+            is_stalled: !self.lanes.is_empty()
+                && self.lanes.iter().all(|lane| lane.is_stalled(now)),
         }
     }
 
     /// Whether some of the work may be waiting for a submission that is being held back.
     pub fn is_stuck(&self, now: Micros) -> bool {
-        let is_blocked = self.calls > 0 && self.lanes.is_empty();
+        let is_blocked = self.blocking_calls > 0 && self.lanes.is_empty();
         self.lanes.iter().any(|lane| lane.is_stuck)
             || is_blocked
                 && self
@@ -194,26 +204,30 @@ impl Flight {
     }
 
     /// Notes that a submitting call begins, with an event if one is spare.
-    pub fn begin(&mut self, context: Handle, now: Micros) -> Submission {
+    pub fn begin(&mut self, context: Handle, shape: Shape, now: Micros) -> Submission {
         self.count(now);
         if !self.has_work() {
             self.last_progress = Some(now);
         }
         self.calls += 1;
+        self.blocking_calls += u32::from(shape.may_block);
         let index = self.spare.iter().rposition(|(owner, _)| *owner == context);
         Submission {
             event: index.map(|index| self.spare.swap_remove(index).1),
+            shape,
             era: self.era,
         }
     }
 
-    /// Notes that it has ended. `shape` is given if it submitted work and its event follows that.
-    pub fn end(&mut self, id: LaneId, submission: Submission, shape: Option<Shape>, now: Micros) {
+    /// Notes that it has ended. `is_marked` says that it submitted work, and its event follows that.
+    pub fn end(&mut self, id: LaneId, submission: Submission, is_marked: bool, now: Micros) {
         self.count(now);
+        let shape = submission.shape;
         self.calls -= 1;
+        self.blocking_calls -= u32::from(shape.may_block);
         // Its event may have gone with a context meanwhile.
         let event = submission.event.filter(|_| submission.era == self.era);
-        let Some((event, shape)) = event.zip(shape) else {
+        let Some(event) = event.filter(|_| is_marked) else {
             return self.spare.extend(event.map(|event| (id.context, event)));
         };
         let index = self
@@ -323,9 +337,9 @@ mod tests {
             count += 1;
             let submission = Submission {
                 event: Some(count),
-                ..flight.begin(1, now)
+                ..flight.begin(1, Shape::of(0), now)
             };
-            flight.end(LANE, submission, Some(Shape::of(0)), now);
+            flight.end(LANE, submission, true, now);
         }
         count
     }

@@ -1,7 +1,7 @@
 //! Holding back a thread that submits out of turn.
 
 use super::flight::{Flight, LaneId, Queue, Submission};
-use super::{Micros, Shape};
+use super::{Micros, Shape, rescue::Rescue};
 use crate::account::Device;
 use crate::driver::types::{Handle, PER_THREAD};
 use crate::driver::{Code, OK};
@@ -16,9 +16,6 @@ use std::time::Duration;
 const NAP: Duration = Duration::from_micros(500);
 /// How often a held thread checks on the daemon and on the app's other work.
 const CHECK: Duration = Duration::from_millis(5);
-/// For how long other work must stay stuck before a held thread is let through to rescue it. It
-/// gives the last rescue time to take effect, so that a rank does not overtake its peers.
-const RESCUE_AFTER: Micros = 1000;
 
 /// What one thread has seen while it waits.
 #[derive(Default)]
@@ -73,13 +70,16 @@ impl Session {
             thread,
         };
 
-        let submission = self.await_turn(device, lane);
+        let submission = self.await_turn(device, lane, shape);
         let code = call();
-        let record =
-            |event| code == OK && cuda.runs(stream) && cuda.cuEventRecord(event, stream) == OK;
-        // No capture may begin between the check and the record.
-        let _captures = self.turns.captures.read();
-        self.mark(device, lane, submission, shape, record);
+        self.mark(device, lane, submission, |event| {
+            // No capture may begin between the check and the record. Rather than wait, go without.
+            let captures = self.turns.captures.try_read();
+            code == OK
+                && captures.is_some()
+                && cuda.runs(stream)
+                && cuda.cuEventRecord(event, stream) == OK
+        });
         code
     }
 
@@ -89,19 +89,18 @@ impl Session {
         device: &Device,
         lane: LaneId,
         mut submission: Submission,
-        shape: Shape,
         record: impl FnOnce(Handle) -> bool,
     ) {
         submission.event = submission
             .event
             .or_else(|| self.cuda.relaxed(|| self.cuda.new_event(lane.context)));
-        let shape = submission.event.is_some_and(record).then_some(shape);
+        let is_marked = submission.event.is_some_and(record);
         let mut flight = device.flight.lock();
-        flight.end(lane, submission, shape, self.turns.now());
+        flight.end(lane, submission, is_marked, self.turns.now());
     }
 
     /// Waits until the submission may go, and begins it.
-    fn await_turn(&'static self, device: &Device, lane: LaneId) -> Submission {
+    fn await_turn(&'static self, device: &Device, lane: LaneId, shape: Shape) -> Submission {
         let (turn, mut wait) = (&device.terms.turn, Wait::default());
         loop {
             let gate = turn.gate.get();
@@ -114,17 +113,17 @@ impl Session {
                 self.poll(&mut flight, now, false);
             }
             let queue = flight.queue(lane, now);
-            let could_rescue = is_held && queue == Queue::Empty && self.has_stuck_work();
-            wait.could_rescue = could_rescue.then(|| wait.could_rescue.unwrap_or(now));
+            let is_rescuer =
+                is_held && queue == Queue::Empty && self.is_to_rescue(&mut flight, &mut wait, now);
+            let could_rescue = wait.could_rescue.is_some();
             let may_go = !is_held && queue != Queue::Full
-                || wait
-                    .could_rescue
-                    .is_some_and(|since| now >= since + RESCUE_AFTER)
+                || is_rescuer
                 || !self.turns.are_taken_on(device)
                 || flight.last_resort(lane, now);
 
-            wait.count_in(&mut flight, is_held && !may_go);
-            let submission = may_go.then(|| flight.begin(lane.context, now));
+            // A thread whose queue is full has no use for the turn yet.
+            wait.count_in(&mut flight, is_held && !may_go && queue != Queue::Full);
+            let submission = may_go.then(|| flight.begin(lane.context, shape, now));
             self.report(device, &flight, now);
             let has_just_lapsed = flight.dead_pulse != dead_pulse;
             let nap = flight
@@ -150,13 +149,24 @@ impl Session {
         }
     }
 
-    /// Whether any live process of the app has overdue work, on any GPU. A collective's kernel
-    /// spins until its peers have launched theirs, so holding them all would never end.
-    fn has_stuck_work(&self) -> bool {
-        let any = || self.slots.live().any(|slot| slot.stuck.load(Relaxed) != 0);
-        any() && {
-            self.app.segment.reap(Some(self.slot));
-            any()
-        }
+    /// Whether to let a held thread whose stream is empty through, for the sake of overdue work in
+    /// any process of the app, on any GPU.
+    fn is_to_rescue(&self, flight: &mut Flight, wait: &mut Wait, now: Micros) -> bool {
+        let stuck = self
+            .slots
+            .live()
+            .filter(|slot| slot.stuck.load(Relaxed) != 0);
+        let reports = stuck
+            .flat_map(|slot| &slot.gpus)
+            .map(|gpu| gpu.activity.load(Relaxed));
+        let Some(reports) = reports.reduce(u64::wrapping_add) else {
+            (flight.rescue, wait.could_rescue) = (None, None);
+            return false;
+        };
+        let since = *wait.could_rescue.get_or_insert(now);
+        flight
+            .rescue
+            .get_or_insert(Rescue::new(now))
+            .lets_through(reports, since, now)
     }
 }

@@ -11,11 +11,26 @@ const LONGEST: Micros = 10_000_000;
 
 /// What makes submissions alike: a kernel and its grid, a graph, or a copy's size.
 #[derive(Clone, Copy)]
-pub struct Shape(u16);
+pub struct Shape {
+    slot: u16,
+    /// Whether the call itself may do the work, as a synchronous copy does. A launch that takes long
+    /// is loading or compiling, which is no GPU time.
+    pub may_block: bool,
+}
 
 impl Shape {
     pub fn of(what: impl Hash) -> Self {
-        Self((FxBuildHasher.hash_one(what) % SLOTS as u64) as u16)
+        Self {
+            slot: (FxBuildHasher.hash_one(what) % SLOTS as u64) as u16,
+            may_block: false,
+        }
+    }
+
+    pub fn blocking(self) -> Self {
+        Self {
+            may_block: true,
+            ..self
+        }
     }
 }
 
@@ -46,7 +61,7 @@ pub struct Lengths(Vec<Length>);
 impl Lengths {
     pub fn get(&self, shape: Shape) -> Option<Length> {
         self.0
-            .get(usize::from(shape.0))
+            .get(usize::from(shape.slot))
             .copied()
             .filter(|known| known.short > 0)
     }
@@ -61,7 +76,7 @@ impl Lengths {
             None => Length::just(took.min(FIRST_AT_MOST)),
         };
         self.0.resize(SLOTS, Length::default());
-        self.0[usize::from(shape.0)] = guess;
+        self.0[usize::from(shape.slot)] = guess;
     }
 }
 

@@ -11,6 +11,7 @@ mod flight;
 mod gate;
 mod lengths;
 mod pacer;
+mod rescue;
 
 pub use flight::Flight;
 pub use lengths::Shape;

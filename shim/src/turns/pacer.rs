@@ -146,9 +146,13 @@ impl Session {
                 stream: BACKLOG,
                 thread: 0,
             };
-            let submission = device.flight.lock().begin(context, self.turns.now());
+            let submission =
+                device
+                    .flight
+                    .lock()
+                    .begin(context, Shape::of(BACKLOG), self.turns.now());
             let record = |event| self.cuda.cuCtxRecordEvent(context, event) == OK;
-            self.mark(device, lane, submission, Shape::of(BACKLOG), record);
+            self.mark(device, lane, submission, record);
         });
         Some(())
     }

@@ -1,6 +1,6 @@
 //! The contest for one GPU.
 
-use super::member::{MAX_DEBT, Member};
+use super::member::Member;
 use super::shares::share;
 use super::{Key, Micros, Order, Sample, Share, Terms};
 use gpushare_protocol::segment::Change;
@@ -9,6 +9,9 @@ use std::collections::BTreeMap;
 
 /// How long a turn lasts before it can pass to an app with more credit.
 const SLICE: Micros = 15_000;
+/// How far a credit can fall. It bounds how long the app is then held, and how long a newcomer
+/// waits behind its creditors.
+const OVERDRAFT: f64 = 250_000.0;
 /// How deep in debt an app may be and still go ahead without the turn.
 const GRACE: f64 = 10_000.0;
 /// The same for an app that holds the turn on another GPU, so that its ranks run together.
@@ -148,24 +151,40 @@ impl Arena {
         };
         for (key, member) in &mut self.members {
             if takes_part(member) {
-                member.credit = (member.credit - member.cost).max(-MAX_DEBT);
-            } else if member.credit > 0.0 {
-                member.credit = (member.credit - 2.0 * elapsed).max(0.0);
-            } else if member.credit < 0.0 {
-                member.credit = (member.credit + share_of(*key, &member.terms) * elapsed).min(0.0);
+                member.credit.spend(member.cost, OVERDRAFT);
+            } else if member.credit.balance > 0.0 {
+                member.credit.balance = (member.credit.balance - 2.0 * elapsed).max(0.0);
+            } else if member.credit.owes() {
+                member
+                    .credit
+                    .earn(share_of(*key, &member.terms) * elapsed, 0.0);
             }
         }
         // This also hands on what has melted, and what apps that left have taken with them.
         let earned = -self
             .members
             .values()
-            .map(|member| member.credit)
+            .map(|member| member.credit.balance)
             .sum::<f64>();
         for (key, terms) in &active {
             self.members
                 .entry(*key)
-                .and_modify(|m| m.credit += earned * share_of(*key, terms));
+                .and_modify(|m| m.credit.balance += earned * share_of(*key, terms));
         }
+    }
+
+    /// Whether a leader that has paused keeps the lead a moment, against apps that are all in debt.
+    /// Else each of its gaps would let in another queue of theirs, whatever the weights.
+    fn awaits_leader(&self, now: Micros) -> bool {
+        let debts = self.contenders().map(|(_, member)| -member.credit.balance);
+        let debt = debts.reduce(f64::min).filter(|debt| *debt > GRACE);
+        let leader = self.leader.and_then(|key| self.members.get(&key));
+        let paused = leader.filter(|leader| !leader.wants && !leader.is_over_cap);
+        let idle = paused
+            .and_then(|leader| leader.last_active)
+            .map(|last| (now - last) as f64);
+        debt.zip(idle)
+            .is_some_and(|(debt, idle)| idle <= (debt / 10.0).min(PATIENCE))
     }
 
     fn pass_turn(&mut self, now: Micros, elapsed: f64) {
@@ -174,25 +193,13 @@ impl Arena {
         {
             leader.keep_rivals_waiting(elapsed);
         }
-        // A holder that pauses keeps the turn a moment against apps that are deep in debt. Else
-        // each of its hiccups would let in another of their long kernels.
-        let debt = self
-            .contenders()
-            .map(|(_, member)| -member.credit)
-            .fold(f64::MAX, f64::min);
-        let patience = (debt / 10.0).min(PATIENCE);
-        self.turn
-            .take_if(|turn| match self.members.get(&turn.holder) {
-                Some(holder) if holder.contends() => now - turn.since >= SLICE,
-                Some(holder)
-                    if !holder.wants && !holder.is_over_cap && debt < f64::MAX && debt > GRACE =>
-                {
-                    holder
-                        .last_active
-                        .is_none_or(|last| (now - last) as f64 > patience)
-                }
-                _ => true,
-            });
+        if self.awaits_leader(now) {
+            return;
+        }
+        self.turn.take_if(|turn| {
+            now - turn.since >= SLICE
+                || !self.members.get(&turn.holder).is_some_and(Member::contends)
+        });
         let top = self
             .contenders()
             .map(|(_, member)| member.terms.priority)
@@ -200,9 +207,9 @@ impl Arena {
         if self.turn.is_none() {
             let needs_turn = |member: &Member| {
                 match Some(member.terms.priority) == top {
-                    true => !member.is_bursting() || member.credit < -GRACE,
+                    true => !member.is_bursting() || member.credit.balance < -GRACE,
                     // A lower class waits until it is owed enough to be worth a change of turn.
-                    false => member.credit > GRACE,
+                    false => member.credit.balance > GRACE,
                 }
             };
             let holder = richest(self.contenders().filter(|(_, member)| needs_turn(member)))
@@ -225,13 +232,13 @@ impl Arena {
             let is_heavier = || share(&member.terms, [&holder.terms].into_iter()) >= 2.0 / 3.0;
             Some(member.terms.priority) == top
                 && (member.terms.priority > holder.terms.priority
-                    || member.is_bursting() && member.credit >= 0.0 && is_heavier())
+                    || member.is_bursting() && member.credit.balance >= 0.0 && is_heavier())
         };
         // The last one stays, or several would take the lead from each other at every step.
         let challengers = || self.contenders().filter(outranks);
         let last = last.filter(|last| challengers().any(|(key, _)| key == *last));
         if let Some(challenger) = last.or_else(|| richest(challengers())) {
-            if self.members[&challenger].credit + GRACE >= holder.credit {
+            if self.members[&challenger].credit.balance + GRACE >= holder.credit.balance {
                 self.leader = Some(challenger);
             } else {
                 self.escort = Some(challenger);
@@ -270,11 +277,11 @@ impl Arena {
         let is_held = |key: Key, member: &Member| {
             let may_go_ahead = |class: Priority| {
                 [self.leader, self.escort].contains(&Some(key))
-                    || member.is_out_of_play(now)
+                    || member.is_silent(now)
                     || !member.wants && member.terms.priority > class
-                    || holders.contains(&key) && member.credit >= -GANG_GRACE
+                    || holders.contains(&key) && member.credit.balance >= -GANG_GRACE
                     || member.is_bursting()
-                        && member.credit >= -GRACE
+                        && member.credit.balance >= -GRACE
                         && (member.terms.priority >= class || !member.wants)
             };
             member.is_over_cap || !leader.is_none_or(may_go_ahead)
@@ -342,6 +349,6 @@ impl Arena {
 
 fn richest<'a>(members: impl Iterator<Item = (Key, &'a Member)>) -> Option<Key> {
     members
-        .max_by(|(_, one), (_, other)| one.credit.total_cmp(&other.credit))
+        .max_by(|(_, one), (_, other)| one.credit.balance.total_cmp(&other.credit.balance))
         .map(|(key, _)| key)
 }

@@ -1,5 +1,6 @@
 //! One app on one GPU: what it is doing, and where it stands against its cap.
 
+use super::account::Account;
 use super::{Micros, Order, Sample, Terms};
 use gpushare_protocol::settings::Compute;
 
@@ -11,8 +12,11 @@ const BURST: f64 = 5000.0;
 /// How much of its cap an app can save up, and how much it must save before it goes on, in wall time.
 const CAP_SAVINGS: f64 = 200_000.0;
 const CAP_RESTART: f64 = 40_000.0;
-/// The most GPU time that an app can owe, to its rivals or to its cap.
-pub const MAX_DEBT: f64 = 10e6;
+/// The longest that a cap holds an app back at a stretch, unless one kernel is worth more.
+const CAP_FREEZE: f64 = 3e6;
+const LONG_KERNEL: f64 = 120_000.0;
+/// More than any honest report.
+const MAX_BUSY: f64 = 10e6;
 /// The most of an app's processes that count as on the GPU at once.
 const MAX_RUNNING: u32 = 16;
 /// The time constant of the share that is shown as received.
@@ -20,8 +24,8 @@ const RECENT: f64 = 2e6;
 
 pub struct Member {
     pub terms: Terms,
-    /// GPU time earned less GPU time had, in microseconds.
-    pub credit: f64,
+    /// GPU time earned less GPU time had.
+    pub credit: Account,
     /// Whether each step samples it. If not, it rings when it wakes.
     pub is_watched: bool,
     /// Whether it has work or is waiting to submit some.
@@ -42,7 +46,7 @@ pub struct Member {
     /// By how much its work has lately fallen short of half the time that others were held for it.
     slack: f64,
     /// What its cap still allows.
-    budget: f64,
+    budget: Account,
     /// Since when it has been expected to make progress, and has not.
     silent_since: Option<Micros>,
     /// Decaying sums of its GPU time and of the time for which that was measured, up to `dated`.
@@ -54,7 +58,7 @@ impl Member {
     pub fn new(terms: Terms, now: Micros) -> Self {
         Self {
             terms,
-            credit: 0.0,
+            credit: Account::default(),
             is_watched: false,
             wants: false,
             running: 0,
@@ -66,7 +70,7 @@ impl Member {
             is_stalled: false,
             order: None,
             burst: 0.0,
-            budget: 0.0,
+            budget: Account::default(),
             slack: 0.0,
             silent_since: None,
             recent: (0.0, 0.0),
@@ -95,13 +99,8 @@ impl Member {
         self.wants && !self.is_over_cap && !self.is_stalled
     }
 
-    /// Whether holding it back would do nothing, or keep it from showing that it is alive.
-    pub fn is_out_of_play(&self, now: Micros) -> bool {
-        self.is_stalled || self.is_silent(now)
-    }
-
     /// Whether it claims to want the GPU and does nothing about it.
-    fn is_silent(&self, now: Micros) -> bool {
+    pub fn is_silent(&self, now: Micros) -> bool {
         self.silent_since.is_some_and(|since| now - since > SILENCE)
     }
 
@@ -113,14 +112,14 @@ impl Member {
         } else {
             self.silent_since.get_or_insert(now);
         }
-        self.is_stalled = sample.is_stalled;
+        self.is_stalled = sample.is_stalled && !sample.is_waiting;
         self.wants = claims && !self.is_silent(now);
         self.running = if self.wants {
             sample.running.min(MAX_RUNNING)
         } else {
             0
         };
-        self.busy = (sample.busy as f64).min(MAX_DEBT);
+        self.busy = (sample.busy as f64).min(MAX_BUSY);
         if self.wants || sample.busy > 0 {
             self.last_active = Some(now);
         }
@@ -139,16 +138,18 @@ impl Member {
         self.recent.0 += self.cost;
         self.dated = now;
 
-        let budget = self.budget + self.cap() * elapsed - self.cost;
-        self.budget = budget.clamp(-MAX_DEBT, self.cap() * CAP_SAVINGS);
+        self.budget
+            .earn(self.cap() * elapsed, self.cap() * CAP_SAVINGS);
+        self.budget
+            .spend(self.cost, LONG_KERNEL.max(self.cap() * CAP_FREEZE));
         let needed = if self.is_spent {
             self.cap() * CAP_RESTART
         } else {
             0.0
         };
-        self.is_spent = self.is_capped() && self.budget < needed;
+        self.is_spent = self.is_capped() && self.budget.balance < needed;
         if !self.is_capped() {
-            self.budget = 0.0;
+            self.budget = Account::default();
         }
     }
 
@@ -159,7 +160,7 @@ impl Member {
         let slack = self.slack + elapsed / 2.0 - self.busy;
         let wasted = (slack - LEEWAY).max(0.0);
         self.slack = slack.clamp(-LEEWAY, LEEWAY);
-        self.credit -= wasted;
+        self.credit.balance -= wasted;
         self.burst += wasted;
     }
 

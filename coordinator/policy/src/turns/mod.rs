@@ -7,6 +7,7 @@
 //!
 //! [`Turns`] is given the time and what each app reports, and answers with [`Order`]s.
 
+mod account;
 mod arena;
 mod claims;
 mod member;

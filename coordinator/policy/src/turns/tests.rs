@@ -253,8 +253,39 @@ fn the_contest_ends_when_rivals_idle_and_resumes_when_one_wakes() {
 fn a_backlog_runs_on_beside_a_newcomer_and_is_paid_back() {
     let mut model = Model::new([app(100, MS).with(|app| app.queued = SECOND), app(300, MS)]);
     assert_near(&model.run(2 * SECOND), &[0.5, 0.5], 1.0);
-    assert_near(&model.run(2 * SECOND), &[0.0, 1.0], 2.0);
+    // First it is held until its credit is back, and then it is charged double for a while.
+    assert_near(&model.run(SECOND), &[0.0, 1.0], 2.0);
+    assert_near(&model.run(SECOND), &[1.0 / 7.0, 6.0 / 7.0], 2.0);
+    model.run(2 * SECOND);
     assert_near(&model.run(2 * SECOND), &[0.25, 0.75], 2.0);
+}
+
+#[test]
+fn a_newcomer_does_not_wait_out_a_debt_between_others() {
+    let late = app(1000, MS).with(|app| app.ready_at = 10 * SECOND);
+    let mut model = Model::new([
+        app(100, MS).with(|app| app.queued = 5 * SECOND),
+        app(1000, MS),
+        late,
+    ]);
+    model.run(10 * SECOND + 300 * MS);
+    assert_near(&model.run(SECOND), &[0.0, 0.5, 0.5], 3.0);
+}
+
+#[test]
+fn a_cap_takes_a_long_overrun_back_at_half_speed() {
+    let mut model = Model::new([
+        app(100, MS).with(|app| (app.queued, app.terms.cap) = (5 * SECOND, Compute(20)))
+    ]);
+    model.run(8500 * MS);
+    assert_near(&model.run(5 * SECOND), &[0.1], 1.0);
+}
+
+#[test]
+fn weights_hold_through_the_short_gaps_of_a_step_loop() {
+    let got =
+        Model::new([app(1000, 2 * MS).with(|app| app.rest = 500), app(100, MS)]).run(5 * SECOND);
+    assert!(got[0] > 0.62 && got[1] > 0.08, "{got:?}");
 }
 
 #[test]
