@@ -187,6 +187,9 @@ pub struct Daemon {
     /// This process is that background daemon.
     #[arg(long, hide = true)]
     pub detached: bool,
+    /// It takes the configuration file and state folder that it is not given from the last daemon.
+    #[arg(long, hide = true)]
+    pub resume: bool,
 }
 
 #[derive(Subcommand)]

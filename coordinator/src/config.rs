@@ -1,9 +1,12 @@
 //! The configuration file. Its values go through the parsers of the flags, and each error names
 //! its line.
 
+mod doubts;
+
 use crate::{failure::cannot, users};
-use gpushare_policy::{Declared, GpuSettings};
-use gpushare_protocol::settings::{GpuRef, Listing, Request};
+use gpushare_policy::{AppId, Declared, GpuSettings};
+use gpushare_protocol::settings::{GpuRef, Request};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{io::Read, ops::Range, str::FromStr};
 use toml::Spanned;
@@ -16,8 +19,23 @@ pub struct Config {
     pub path: Option<PathBuf>,
     pub declared: Declared,
     pub admin_group: Option<u32>,
-    /// The line of each of `declared.gpus`.
-    gpu_lines: Vec<usize>,
+    default_lines: Lines,
+    /// In the order of `declared.gpus`.
+    gpu_lines: Vec<Lines>,
+    app_lines: BTreeMap<AppId, Lines>,
+}
+
+/// The lines of a section and of its keys.
+#[derive(Debug, Default, PartialEq)]
+struct Lines {
+    section: usize,
+    keys: BTreeMap<String, usize>,
+}
+
+impl Lines {
+    fn of(&self, key: &str) -> usize {
+        self.keys.get(key).copied().unwrap_or(self.section)
+    }
 }
 
 impl Config {
@@ -39,18 +57,6 @@ impl Config {
             path: Some(path.into()),
             ..config
         })
-    }
-
-    /// A line for each entry that names no GPU. It is no error: the GPU may have dropped out.
-    pub fn unmatched(&self, gpus: &Listing) -> Vec<String> {
-        let path = self.path.as_deref().unwrap_or(Path::new("")).display();
-        let entries = self.declared.gpus.iter().zip(&self.gpu_lines);
-        Vec::from_iter(entries.filter_map(|((name, _), line)| {
-            Some(format!(
-                "{path}, line {line}: {}",
-                name.resolve(gpus).err()?
-            ))
-        }))
     }
 }
 
@@ -108,6 +114,17 @@ fn entries<'a>(text: &'a str, table: &'a DeTable<'a>) -> Vec<Entry<'a>> {
 impl<'a> Entry<'a> {
     fn problem(&self, problem: impl Into<String>) -> Problem {
         (line_of(self.text, self.span.clone()), problem.into())
+    }
+
+    /// `ends` has the offset of each line's end: counting afresh for each key is slow in a large file.
+    fn lines(&self, ends: &[usize]) -> Lines {
+        let line = |entry: &Entry| 1 + ends.partition_point(|end| *end < entry.span.start);
+        let keys = self.value.as_table().map(|table| entries(self.text, table));
+        let keys = keys.into_iter().flatten();
+        Lines {
+            section: line(self),
+            keys: keys.map(|key| (key.word(), line(&key))).collect(),
+        }
     }
 
     /// The key in any letter case, with `_` for `-`.
@@ -191,12 +208,16 @@ fn parse(text: &str) -> Result<Config, Problem> {
             ),
         )
     })?;
+    let ends = Vec::from_iter(text.match_indices('\n').map(|(end, _)| end));
     let mut config = Config::default();
     let declared = &mut config.declared;
     for section in entries(text, root.get_ref()) {
         match section.word().as_str() {
             "admin-group" => section.fill_with(&mut config.admin_group, users::parse_group)?,
-            "defaults" => gpu_settings(&section.table("[defaults]")?, &mut declared.defaults)?,
+            "defaults" => {
+                gpu_settings(&section.table("[defaults]")?, &mut declared.defaults)?;
+                config.default_lines.keys.extend(section.lines(&ends).keys);
+            }
             "gpus" => {
                 for gpu in section.table("[gpus.0]")? {
                     let (name, mut settings) =
@@ -206,7 +227,7 @@ fn parse(text: &str) -> Result<Config, Problem> {
                         return Err(gpu.twice());
                     }
                     declared.gpus.push((name, settings));
-                    config.gpu_lines.push(line_of(text, gpu.span));
+                    config.gpu_lines.push(gpu.lines(&ends));
                 }
             }
             "apps" => {
@@ -215,6 +236,7 @@ fn parse(text: &str) -> Result<Config, Problem> {
                         app.key_as(users::parse_app)?,
                         request(&app.table("[apps.train]")?)?,
                     );
+                    config.app_lines.insert(id.clone(), app.lines(&ends));
                     if declared.apps.insert(id, request).is_some() {
                         return Err(app.twice());
                     }

@@ -1,9 +1,17 @@
 //! What NVML says about the node.
 
+use crate::failure::say;
 use gpushare_policy::Card;
 use gpushare_protocol::{MAX_GPUS, uuid::Uuid};
 use nvml_wrapper::{Device, Nvml, enums::device::UsedGpuMemory, error::NvmlError};
 use std::collections::{BTreeMap, HashMap};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+/// A cold driver takes some seconds for each GPU.
+pub const DEADLINE: Duration = Duration::from_secs(60);
+/// When a command says what it is waiting for.
+const SLOW: Duration = Duration::from_secs(10);
 
 /// One GPU at one moment.
 #[derive(Clone, Debug)]
@@ -22,13 +30,61 @@ pub struct Survey {
     pub problems: Vec<String>,
 }
 
+/// Runs `ask` on a thread, which is left behind if NVML hangs. Calls `slow` if it takes long.
+pub fn in_time<T: Send + 'static>(
+    ask: impl FnOnce() -> Result<T, String> + Send + 'static,
+    slow: impl FnOnce(),
+) -> Result<T, String> {
+    let (answer, answers) = channel();
+    let thread = std::thread::Builder::new().name("nvml".into());
+    (thread.spawn(move || drop(answer.send(ask()))))
+        .map_err(|error| format!("cannot start a thread: {error}"))?;
+    let mut answer = answers.recv_timeout(SLOW);
+    if matches!(answer, Err(RecvTimeoutError::Timeout)) {
+        slow();
+        answer = answers.recv_timeout(DEADLINE - SLOW);
+    }
+    answer.map_err(|_| {
+        format!(
+            "the NVIDIA driver has not answered in {} s; check with `nvidia-smi`, and if that \
+             hangs too, reset the GPU or reboot",
+            DEADLINE.as_secs()
+        )
+    })?
+}
+
+/// A command's one use of NVML, from its start to its shutdown, under the deadline.
+pub fn ask_once<T: Send + 'static>(ask: fn(&mut Session) -> T) -> Result<T, String> {
+    in_time(
+        move || Session::open().map(|mut session| ask(&mut session)),
+        || say("waiting for the NVIDIA driver, which is slow to answer"),
+    )
+}
+
+/// What `run` needs to know of the driver.
 pub struct Driver {
-    nvml: Nvml,
-    cards: HashMap<Uuid, Card>,
+    listing: Vec<(u32, Uuid)>,
 }
 
 impl Driver {
     pub fn load() -> Result<Self, String> {
+        ask_once(|session| session.listing()).map(|listing| Self { listing })
+    }
+
+    /// The GPUs that this process can open.
+    pub fn listing(&self) -> Vec<(u32, Uuid)> {
+        self.listing.clone()
+    }
+}
+
+/// NVML itself. Any call may hang.
+pub struct Session {
+    nvml: Nvml,
+    cards: HashMap<Uuid, Card>,
+}
+
+impl Session {
+    pub fn open() -> Result<Self, String> {
         let loaded = Nvml::builder()
             .lib_path("libnvidia-ml.so.1".as_ref())
             .init();
@@ -64,8 +120,7 @@ impl Driver {
         })
     }
 
-    /// The GPUs that this process can open.
-    pub fn listing(&self) -> Vec<(u32, Uuid)> {
+    fn listing(&self) -> Vec<(u32, Uuid)> {
         let opened = self
             .devices()
             .filter_map(|(index, gpu)| Some((index, gpu.ok()?.1)));

@@ -3,7 +3,7 @@
 use super::table::Columns;
 use crate::control::{Op, Reply, STATUS_VERSION, Scope, Status};
 use crate::failure::{Failure, print};
-use crate::{client, driver::Driver, paths, users};
+use crate::{client, driver, paths, users};
 use gpushare_policy::Mode;
 use gpushare_policy::report::{
     AppReport, AppState, BindingReport, BindingState, GpuReport, GpuState, TimeReport,
@@ -43,7 +43,7 @@ fn fetch(folder: &Folder) -> Result<Status, Failure> {
 
 /// What can be known without a daemon.
 fn gpus_alone() -> Result<Status, String> {
-    let survey = Driver::load()?.survey();
+    let survey = driver::ask_once(driver::Session::survey)?;
     let gpus = survey.gpus.into_iter().map(|gpu| GpuReport {
         used: gpu.used,
         busy_percent: gpu.busy,

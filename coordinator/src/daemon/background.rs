@@ -4,6 +4,7 @@
 //! anything in it is the reason for a failure.
 
 use super::home::{self, Home};
+use crate::driver::DEADLINE;
 use gpushare_protocol::folder::Folder;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use std::io::{self, Read};
@@ -15,16 +16,31 @@ use std::{fs, path::Path, time::Duration};
 /// NVML can take many seconds to start on a large node.
 pub(super) const START_TIME: Duration = Duration::from_secs(30);
 
-/// Returns once a daemon listens in `folder`, this one or another that was quicker.
+/// Starts the daemon that `run` needs, which carries on where the folder's last one ended.
 pub fn start_in_background(
     folder: &Folder,
     system: bool,
     config: Option<&Path>,
 ) -> Result<(), String> {
+    start(folder, system, config, true)
+}
+
+/// Returns once a daemon listens in `folder`, this one or another that was quicker.
+pub(super) fn start(
+    folder: &Folder,
+    system: bool,
+    config: Option<&Path>,
+    resume: bool,
+) -> Result<(), String> {
     let mut said = Vec::new();
-    spawn(folder, system || home::was_system(folder), config)
-        .and_then(|mut pipe| pipe.read_to_end(&mut said))
-        .map_err(|error| format!("cannot start a daemon: {error}; `gpushare daemon` shows more"))?;
+    spawn(
+        folder,
+        system || home::last_record(folder).system,
+        config,
+        resume,
+    )
+    .and_then(|mut pipe| pipe.read_to_end(&mut said))
+    .map_err(|error| format!("cannot start a daemon: {error}; `gpushare daemon` shows more"))?;
     let said = String::from_utf8_lossy(&said);
     match said
         .lines()
@@ -35,13 +51,19 @@ pub fn start_in_background(
     }
 }
 
-fn spawn(folder: &Folder, system: bool, config: Option<&Path>) -> io::Result<UnixStream> {
+fn spawn(
+    folder: &Folder,
+    system: bool,
+    config: Option<&Path>,
+    resume: bool,
+) -> io::Result<UnixStream> {
     let (pipe, stderr) = UnixStream::pair()?;
-    set_socket_timeout(&pipe, Timeout::Recv, Some(START_TIME * 2))?;
+    set_socket_timeout(&pipe, Timeout::Recv, Some(START_TIME + DEADLINE))?;
     let mut command = Command::new(std::env::current_exe()?);
     command
         .args(["daemon", "--detached"])
-        .args(system.then_some("--system"));
+        .args(system.then_some("--system"))
+        .args(resume.then_some("--resume"));
     command.args(config.iter().flat_map(|path| ["--config".as_ref(), *path]));
     command
         .env("GPUSHARE_DIR", folder.path())

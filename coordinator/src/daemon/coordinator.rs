@@ -33,9 +33,8 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn start(home: &Home, config: Config) -> Result<Self, String> {
+    pub fn start(home: &Home, config: Config, mut store: Store) -> Result<Self, String> {
         let sampler = Sampler::start()?;
-        let mut store = Store::open(home)?;
         let mut node = Node::new(config.declared.clone(), home.system);
         node.restore(store.load()?);
         let timekeeper = Timekeeper::start(home.hang_bell()?)
@@ -172,8 +171,7 @@ impl Coordinator {
                     }
                 },
             );
-        if let Ok(lines) = &outcome {
-            info!("user {}: {}", caller.uid, Plain(&lines.join("; ")));
+        if outcome.is_ok() {
             self.queue_moved |= self.node.advance();
         }
         match change {
@@ -192,7 +190,26 @@ impl Coordinator {
             }
             _ => self.settle(),
         }
-        outcome
+        let lines = outcome?;
+        let lines = self.unreached(change).map_or(lines, |line| vec![line]);
+        info!("user {}: {}", caller.uid, Plain(&lines.join("; ")));
+        Ok(lines)
+    }
+
+    /// What to say of a change whose new terms the running app cannot be given.
+    fn unreached(&self, change: &Change) -> Option<String> {
+        let (Change::Set { app, .. } | Change::Bind { app, .. } | Change::Unbind { app, .. }) =
+            change
+        else {
+            return None;
+        };
+        self.roster.apps.get(app)?.is_truncated().then(|| {
+            format!(
+                "{}: the change is stored, but cannot reach the running app, whose segment was \
+                 truncated; restart it",
+                self.node.label(app)
+            )
+        })
     }
 
     pub fn status(&mut self) -> Status {
@@ -259,11 +276,7 @@ impl Coordinator {
 
     pub fn warnings(&self) -> Vec<String> {
         let survey = self.sampler.latest();
-        let listing: Vec<_> = survey
-            .gpus
-            .iter()
-            .map(|gpu| (gpu.card.index, gpu.card.uuid))
-            .collect();
+        let cards = Vec::from_iter(survey.gpus.iter().map(|gpu| &gpu.card));
         let stuck = "the driver does not answer, so these figures are old; check with `nvidia-smi`";
         let truncated = self
             .roster
@@ -278,7 +291,7 @@ impl Coordinator {
         });
         (self.sampler.is_stuck.then(|| stuck.into()).into_iter())
             .chain(survey.problems.iter().cloned())
-            .chain(self.config.unmatched(&listing))
+            .chain(self.config.warnings(&cards))
             .chain(self.store.warning.iter().chain(&self.save_problem).cloned())
             .chain(self.node.report_conflicts())
             .chain(truncated.take(16))

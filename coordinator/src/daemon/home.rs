@@ -3,7 +3,7 @@
 //! A system daemon's folder is sticky and writable by all, and stays so while the daemon is away.
 //! Any name in it may therefore have been taken by another user, and is then cleared.
 
-use super::background::START_TIME;
+use super::{background::START_TIME, record::Record};
 use crate::failure::cannot;
 use gpushare_protocol::client::Connection;
 use gpushare_protocol::folder::{Folder, SYSTEM, own_uid};
@@ -18,8 +18,6 @@ use std::time::{Duration, Instant};
 
 const LOCK: &str = "daemon.lock";
 const LOG: &str = "daemon.log";
-/// What a system daemon leaves in its lock file.
-const MARK: &str = "system\n";
 const FIX: &str = "set GPUSHARE_DIR to a folder that you can write to";
 /// Each retry means that another user took a name again in between.
 const TRIES: usize = 100;
@@ -46,11 +44,13 @@ pub fn may_start(folder: &Folder) -> bool {
     }
 }
 
-/// Whether the last daemon of `folder` was a system daemon of this user.
-pub fn was_system(folder: &Folder) -> bool {
+/// The record of the last daemon that served in `folder`, if that was this user's.
+pub fn last_record(folder: &Folder) -> Record {
     let path = folder.path().join(LOCK);
-    fs::symlink_metadata(&path).is_ok_and(|found| is_own_file(&found))
-        && fs::read(path).is_ok_and(|text| text == MARK.as_bytes())
+    match fs::symlink_metadata(&path).is_ok_and(|found| is_own_file(&found)) {
+        true => Record::decode(&fs::read(path).unwrap_or_default()),
+        false => Record::default(),
+    }
 }
 
 fn is_own_file(found: &Metadata) -> bool {
@@ -148,17 +148,19 @@ impl Home {
             }
             std::thread::sleep(Duration::from_millis(20));
         }
-        let mark = if system { MARK } else { "" };
-        (lock
-            .write_all_at(mark.as_bytes(), 0)
-            .and_then(|()| lock.set_len(mark.len() as u64)))
-        .map_err(cannot("use", path, FIX))?;
         Ok(Some(Self {
             folder,
             system,
             owner: own_uid(),
             lock,
         }))
+    }
+
+    pub fn leave_record(&self, record: &Record) -> Result<(), String> {
+        let bytes = record.encode();
+        (self.lock.write_all_at(&bytes, 0))
+            .and_then(|()| self.lock.set_len(bytes.len() as u64))
+            .map_err(cannot("use", self.folder.path(), FIX))
     }
 
     /// Makes the socket, and lets the users in.

@@ -12,6 +12,7 @@ mod crowd;
 mod guard;
 mod home;
 mod peer;
+mod record;
 mod roster;
 mod sampler;
 mod server;
@@ -26,8 +27,9 @@ pub use home::may_start;
 use crate::{cli, config::Config, paths};
 use gpushare_protocol::folder::{Folder, SYSTEM};
 use gpushare_protocol::settings::{LogLevel, Variables};
+use record::Record;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use tracing::{Level, info};
 
 pub fn main(options: &cli::Daemon) -> Result<(), String> {
@@ -37,7 +39,7 @@ pub fn main(options: &cli::Daemon) -> Result<(), String> {
         false => Folder::find(&variables),
     };
     if options.background {
-        return start_in_background(&folder, options.system, options.config.as_deref());
+        return background::start(&folder, options.system, options.config.as_deref(), false);
     }
     let system = options.system || folder.path() == Path::new(SYSTEM);
     start_log(
@@ -48,18 +50,27 @@ pub fn main(options: &cli::Daemon) -> Result<(), String> {
     let files = raise_file_limit();
     guard::catch_truncation();
 
-    let Some(home) = home::Home::claim(folder, system, options.detached)? else {
-        return Ok(());
+    let given = options.config.clone().or_else(paths::given_config);
+    let given = given.map(|path| std::path::absolute(&path).unwrap_or(path));
+    let Some(home) = home::Home::claim(folder.clone(), system, options.detached)? else {
+        return match options.resume {
+            true => Ok(()),
+            false => home::last_record(&folder).satisfies(folder.path(), system, given.as_deref()),
+        };
     };
-    let usual = || paths::usual_config(system).filter(|path| path.exists());
-    let config = options
-        .config
-        .clone()
-        .or_else(paths::given_config)
-        .or_else(usual);
-    let config = config.map(|path| Config::read(&std::path::absolute(&path).unwrap_or(path)));
-    let config = config.transpose()?.unwrap_or_default();
-    let coordinator = coordinator::Coordinator::start(&home, config)?;
+    let last = match options.resume {
+        true => home::last_record(&folder),
+        false => Record::default(),
+    };
+    let config = read_config(given, last.config, system)?;
+    let store = store::Store::open(&home, last.state_folder)?;
+    let record = Record {
+        system,
+        config: config.path.clone(),
+        state_folder: store.lasting_folder(),
+    };
+    let coordinator = coordinator::Coordinator::start(&home, config, store)?;
+    home.leave_record(&record)?;
     let listener = home.open_doors()?;
     if options.detached {
         background::report_ready(&home);
@@ -81,6 +92,26 @@ pub fn main(options: &cli::Daemon) -> Result<(), String> {
         .for_each(|warning| tracing::warn!("{warning}"));
     server::serve(listener, coordinator, home, files)
         .map_err(|error| format!("cannot serve: {error}"))
+}
+
+/// Reads the file that is given, else the last daemon's, else the usual one if it is there.
+fn read_config(
+    given: Option<PathBuf>,
+    last: Option<PathBuf>,
+    system: bool,
+) -> Result<Config, String> {
+    let usual = paths::usual_config(system);
+    match (given, last) {
+        (Some(path), _) => Config::read(&path),
+        (None, Some(path)) if Some(&path) != usual.as_ref() => Config::read(&path).map_err(|problem| {
+            format!(
+                "{problem} (the last daemon used this file; `gpushare daemon --background` starts \
+                 one without it)"
+            )
+        }),
+        _ => (usual.filter(|path| path.exists()))
+            .map_or_else(|| Ok(Config::default()), |path| Config::read(&path)),
+    }
 }
 
 fn start_log(level: Option<LogLevel>) {

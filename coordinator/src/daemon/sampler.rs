@@ -3,7 +3,7 @@
 //! A survey costs more with every process on the cards. While it is cheap, each request gets its
 //! own. Otherwise a burst of requests shares one, and the next is taken in the background.
 
-use crate::driver::{Driver, Survey};
+use crate::driver::{Session, Survey, in_time};
 use rustix::time::{ClockId, clock_gettime};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
@@ -37,7 +37,7 @@ pub struct Sampler {
     latest: Answer,
 }
 
-fn survey(driver: &mut Driver) -> Answer {
+fn survey(driver: &mut Session) -> Answer {
     let spent = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
     let (taken, before) = (Instant::now(), spent());
     let survey = driver.survey();
@@ -50,8 +50,9 @@ fn survey(driver: &mut Driver) -> Answer {
 
 impl Sampler {
     pub fn start() -> Result<Self, String> {
-        let mut driver = Driver::load()?;
-        let latest = survey(&mut driver);
+        let first = || Session::open().map(|mut driver| (survey(&mut driver), driver));
+        let (latest, mut driver) =
+            in_time(first, || tracing::warn!("waiting for the NVIDIA driver"))?;
         let ((ask, asked), (answer, answers)) = (channel(), channel());
         let serve = move || {
             asked

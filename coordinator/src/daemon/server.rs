@@ -18,6 +18,8 @@ const TICK: Duration = Duration::from_secs(5);
 const SOON: Duration = Duration::from_millis(250);
 /// The pause after a round, which bounds the work that a flood of events can cause.
 const REST: Duration = Duration::from_millis(20);
+/// The most that a stop waits for the queued callers to be told.
+const FAREWELL: Duration = Duration::from_secs(1);
 
 /// What the connections share.
 pub struct Shared {
@@ -70,18 +72,22 @@ pub fn serve(
     listener.set_nonblocking(true)?;
     LocalSet::new().block_on(&runtime, async {
         let listener = UnixListener::from_std(listener)?;
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let (mut terminate, mut interrupt) = (
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        );
         tokio::select! {
             () = accept(&listener, &shared, files) => {}
-            () = rounds(&shared) => tracing::error!("the daemon's files were removed from its folder"),
+            () = rounds(&shared) => {
+                tracing::error!("the daemon's files were removed from its folder");
+                // Those who wait go on to the daemon that replaces this one.
+                return Ok(());
+            }
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
-            () = shared.stop.notified() => {
-                shared.queue.send_replace(());
-                // The waiting connections are told why they end.
-                sleep(REST).await;
-            }
+            () = shared.stop.notified() => {}
         }
+        dismiss(&shared).await;
         io::Result::Ok(())
     })?;
     shared.home.close_doors();
@@ -93,6 +99,17 @@ pub fn serve(
     drop(shared);
     drop(mourners);
     Ok(())
+}
+
+/// Tells the waiting connections why they end, or their callers would start a new daemon.
+async fn dismiss(shared: &Shared) {
+    shared.stopping.set(true);
+    shared.queue.send_replace(());
+    let deadline = Instant::now() + FAREWELL;
+    sleep(REST).await;
+    while !shared.waiting.borrow().is_empty() && Instant::now() < deadline {
+        sleep(REST).await;
+    }
 }
 
 async fn accept(listener: &UnixListener, shared: &Rc<Shared>, files: u64) {

@@ -42,14 +42,16 @@ fn lock_file(folder: &Path) -> io::Result<File> {
 }
 
 impl Store {
-    pub fn open(home: &Home) -> Result<Self, String> {
+    /// `last` is the last daemon's folder, which is used unless another is given.
+    pub fn open(home: &Home, last: Option<PathBuf>) -> Result<Self, String> {
         let locked = |folder: PathBuf| {
             let lock = lock_file(&folder).map_err(cannot("keep the state in", &folder, FIX))?;
             Ok::<_, String>((lock, folder))
         };
         let mut warning = None;
         let usual = || paths::usual_state_folder(&home.folder, home.system);
-        let (lock, folder) = match paths::given_state_folder() {
+        let last = last.filter(|last| Some(last) != usual().as_ref());
+        let (lock, folder) = match paths::given_state_folder().or(last) {
             Some(given) => locked(given)?,
             None => match usual()
                 .ok_or(format!("there is no home folder; {FIX}"))
@@ -79,6 +81,12 @@ impl Store {
             lines: Vec::new(),
             _lock: lock,
         })
+    }
+
+    /// The folder, unless it only stands in for the usual one.
+    pub fn lasting_folder(&self) -> Option<PathBuf> {
+        let folder = self.path.parent().filter(|_| self.warning.is_none());
+        folder.map(Path::to_path_buf)
     }
 
     fn stamp(&self) -> Option<(u64, u64, i64, i64)> {
