@@ -210,8 +210,9 @@ impl Segment {
         // then, or starting its processes would take cubic time.
         let used = self.slots().used();
         let is_thorough = used.len() < 32 || used.len().is_multiple_of(32);
-        let looks_free =
-            |index: &usize| is_thorough || !used.get(*index).is_some_and(Slot::is_live);
+        let looks_free = |index: &usize| {
+            is_thorough || !self.slots().used().get(*index).is_some_and(Slot::is_live)
+        };
         for index in (0..MAX_PROCESSES)
             .filter(looks_free)
             .chain(0..MAX_PROCESSES)

@@ -45,7 +45,11 @@ impl Segment {
             .check()
             .and_then(|()| check_owner(&folder.user(uid), uid)))
         .and_then(|()| check_owner(&home, uid))
-        .and_then(|()| fs::read_dir(&home)?.next().transpose())
+        .and_then(|()| {
+            fs::read_dir(&home)?
+                .find(|entry| entry.as_ref().map_or(true, is_segment))
+                .transpose()
+        })
         .and_then(|entry| entry.map(|e| Ok((open(&e.path())?, e.path()))).transpose());
         let (file, path) = match found {
             Ok(Some(found)) => found,
@@ -156,6 +160,13 @@ impl Segment {
             }
         }
     }
+}
+
+/// Nothing of another name is ever removed, wherever a user's links may lead a privileged daemon.
+fn is_segment(entry: &fs::DirEntry) -> bool {
+    let name = entry.file_name();
+    let id = name.to_str().and_then(|name| name.strip_suffix(".segment"));
+    id.is_some_and(|id| id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// Removes a segment, and its folder unless a successor has moved in.

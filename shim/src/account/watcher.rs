@@ -23,7 +23,7 @@ impl Session {
         let (mut last, mut before_last) = (Duration::ZERO, Duration::ZERO);
         loop {
             // Rounds that are slow twice running are spaced out, to about 1% of the time.
-            self.await_contests((last.min(before_last) * 100).clamp(PERIOD, 20 * PERIOD));
+            self.await_contests((last.min(before_last) * 100).clamp(PERIOD, 120 * PERIOD));
             let began = Instant::now();
             fork::unless_paused(|| {
                 for device in self
