@@ -35,6 +35,8 @@ pub enum Reply {
     Launched {
         view: Option<Vec<Uuid>>,
         any: bool,
+        #[serde(default)]
+        overruled: bool,
         notes: Vec<String>,
     },
     Queued {

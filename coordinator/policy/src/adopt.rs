@@ -1,10 +1,11 @@
 //! The terms that go into segments, and those that are found there.
 
-use crate::app::{App, AppId, Phase, Term, at_most};
+use crate::app::{App, AppId, Phase, Seat, Term, at_most};
 use crate::trial::{Fit, Trial};
-use crate::{Mode, Node, gpu::Gpu, ledger::Ledger};
+use crate::{Mode, Node, gpu::Gpu, ledger::Ledger, refusal::several};
 use gpushare_protocol::segment::{Access, Quota};
-use gpushare_protocol::{settings::MAX_SIZE, uuid::Uuid};
+use gpushare_protocol::settings::{Human, MAX_SIZE};
+use gpushare_protocol::uuid::Uuid;
 use std::{cell::LazyCell, ops::RangeBounds};
 
 impl Node {
@@ -18,13 +19,14 @@ impl Node {
         let ledger = LazyCell::new(|| Ledger::of(self));
         let mut terms = Vec::new();
         for (id, app) in self.apps.range(ids) {
-            let Some(run) = app.run.as_ref().filter(|run| run.phase == Phase::Seated) else {
+            let Some(run) = app.run.as_ref().filter(|_| app.is_running()) else {
                 continue;
             };
             let limited = self.limit(id.uid).is_some() || app.minimum().is_some();
             let mut trial = None;
             terms.clear();
-            terms.extend(run.seats.iter().map(|seat| {
+            let seats = run.seats.iter().copied().chain(self.blind_seats(app));
+            terms.extend(seats.map(|seat| {
                 let has_rules = |gpu: &&Gpu| limited || gpu.mode() != Mode::TimeSlicing;
                 let (quota, access) = if seat.bound {
                     (seat.quota, Access::Bound)
@@ -49,6 +51,13 @@ impl Node {
         }
     }
 
+    /// An app that left its GPUs to the driver may turn up on any that it has not yet seen.
+    fn blind_seats(&self, app: &App) -> impl Iterator<Item = Seat> {
+        let gpus = self.gpus.iter();
+        let unseen = gpus.filter(|gpu| app.kept.live.launched && app.seat(gpu.uuid()).is_none());
+        unseen.map(|gpu| app.blind_seat(gpu, self.gpus.len()))
+    }
+
     /// Takes in what an app's segment says that this node did not put there: an earlier daemon's
     /// terms, or those that the app gave itself while no daemon answered.
     ///
@@ -70,12 +79,24 @@ impl Node {
         else {
             return;
         };
+        let live = &app.kept.live;
+        let unchecked = !(live.edited || live.launched) && live.confined.is_empty();
+        app.kept.live.strayed |= unchecked && !app.is_running() && app.starts_on_admins_gpus();
+        let trial = LazyCell::new(|| Trial::new(self, &Ledger::of(self), id));
+        let mut found = found.to_vec();
+        if app.kept.live.launched {
+            let seen = &app.kept.live.seen;
+            let place = |term: &Term| seen.iter().position(|gpu| *gpu == term.gpu);
+            found.retain(|term| place(term).is_some() || trial.is_apps_word(&app, term));
+            found.sort_by_key(|term| place(term).unwrap_or(usize::MAX));
+            let run = app.run.get_or_insert_default();
+            run.phase = run.phase.max(Phase::Launched);
+        }
         // The table is empty until the app has been admitted, or has gone on without an answer.
         if app.phase() < Some(Phase::Seated) && !found.is_empty() {
             let run = app.run.get_or_insert_default();
             (run.phase, run.placement) = (Phase::Seated, placement.to_vec());
         }
-        let trial = LazyCell::new(|| Trial::new(self, &Ledger::of(self), id));
         for (position, term) in found.iter().enumerate() {
             let Some(gpu) = self.gpu(term.gpu) else {
                 continue;
@@ -98,7 +119,7 @@ impl Node {
             }
             if term.access == Access::Bound && !seat.bound && !app.is_barred(term.gpu) {
                 seat.holding.used = used(term.gpu).min(gpu.card.usable);
-                seat.quota = trial.adopted_quota(&app, gpu, seat.quota, seat.holding.used);
+                seat.quota = trial.adopted_quota(&mut app, gpu, seat.quota, seat.holding.used);
                 seat.bound = true;
                 // The segment has its first process's minimum, and another may have been admitted.
                 let own = &mut app.run.get_or_insert_default().request.min_memory;
@@ -113,22 +134,110 @@ impl Node {
             }
         }
         self.commit(id, app);
+        self.cut_latecomers(id.uid);
+    }
+
+    /// Apps are found in any order, so one that no daemon admitted may have been given the room
+    /// of one that a daemon did.
+    fn cut_latecomers(&mut self, uid: u32) {
+        let Some(limit) = self.limit(uid) else {
+            return;
+        };
+        if Ledger::of(self).charge(uid) <= limit {
+            return;
+        }
+        let late = (self.apps.iter())
+            .filter(|(id, app)| id.uid == uid && app.is_running() && !app.kept.live.admitted);
+        for (id, app) in Vec::from_iter(late.rev().map(|(id, app)| (id.clone(), app.clone()))) {
+            let (trial, mut draft) = (Trial::new(self, &Ledger::of(self), &id), App::clone(&app));
+            for (place, seat) in app.seats().iter().enumerate().rev() {
+                if let Some(gpu) = self.gpu(seat.gpu).filter(|_| seat.bound) {
+                    let quota = trial.adopted_quota(&mut draft, gpu, seat.quota, seat.holding.used);
+                    draft.seats_mut()[place].quota = quota;
+                }
+            }
+            self.commit(&id, draft);
+        }
+    }
+
+    /// What adoption has cut, and what it has had to let pass.
+    pub(crate) fn adoption_warnings(&self) -> Vec<String> {
+        let (mut cut, mut strays) = (Vec::new(), Vec::new());
+        for (id, app) in &self.apps {
+            let cuts = app.run.as_ref().map_or(&[][..], |run| &run.cuts);
+            let bound = app.seats().iter().filter(|seat| seat.bound);
+            let chosen = app.kept.live.strayed && app.kept.admin_gpus && !app.kept.pins.is_empty();
+            for (seat, gpu) in bound.filter_map(|seat| Some((seat, self.gpu(seat.gpu)?))) {
+                let quota = seat.quota.bytes();
+                if let Some(bytes) = quota.filter(|bytes| cuts.contains(&(seat.gpu, *bytes))) {
+                    cut.push(format!("{} to {} on {gpu}", self.label(id), Human(bytes)));
+                }
+                if chosen && app.pin(seat.gpu).is_none() {
+                    strays.push(format!("{} on {gpu}", self.label(id)));
+                }
+            }
+        }
+        let users = self.report_users().into_iter();
+        let over = users.filter(|user| user.promised > user.limit).map(|user| {
+            format!(
+                "{}'s apps have {}, which is over the limit of {}; stop one, or lower its quota",
+                user.user,
+                Human(user.promised),
+                Human(user.limit)
+            )
+        });
+        let cut = (!cut.is_empty()).then(|| {
+            format!(
+                "a user's limit has cut apps that no daemon admitted: {}; make room, then use \
+                 `gpushare set APP --memory SIZE`",
+                several(cut)
+            )
+        });
+        let strays = (!strays.is_empty()).then(|| {
+            format!(
+                "apps that started with no daemon run outside the GPUs that an admin chose: {}; \
+                 restart them",
+                several(strays)
+            )
+        });
+        cut.into_iter().chain(strays).chain(over).collect()
     }
 }
 
 impl Trial<'_> {
+    /// Whether the app has entered or limited a GPU that a daemon had only listed for it.
+    fn is_apps_word(&self, app: &App, term: &Term) -> bool {
+        let limited = |gpu| {
+            app.blind_seat(gpu, self.node.gpus.len()).quota == Quota::Unset
+                && term.quota != Quota::Unset
+                && self.quota(app, gpu, Quota::Unset) != Ok(term.quota)
+        };
+        term.access == Access::Bound || self.node.gpu(term.gpu).is_some_and(limited)
+    }
+
     /// The quota of an app that is found on `gpu` with `quota`, holding `used`.
-    fn adopted_quota(&self, app: &App, gpu: &Gpu, quota: Quota, used: u64) -> Quota {
+    fn adopted_quota(&self, app: &mut App, gpu: &Gpu, quota: Quota, used: u64) -> Quota {
+        if app.kept.live.admitted && quota.bytes().is_some() {
+            return quota;
+        }
         let quota = match self.quota(app, gpu, quota) {
             Ok(Quota::Bytes(given)) if quota.bytes().is_none() => Quota::Bytes(given.max(used)),
             _ => quota,
         };
+        let least = used.max(gpu.bytes(app.minimum()).unwrap_or(0));
         let left = self
             .allowance(app, &[gpu.uuid()])
-            .map(|left| left.max(used));
-        at_most(
+            .map(|left| left.max(least));
+        let allowed = at_most(
             quota,
             left.filter(|left| quota.bytes().is_none() || *left < gpu.card.usable),
-        )
+        );
+        if let Some(bytes) = allowed.bytes().filter(|_| allowed != quota) {
+            app.run
+                .get_or_insert_default()
+                .cuts
+                .push((gpu.uuid(), bytes));
+        }
+        allowed
     }
 }

@@ -90,12 +90,39 @@ pub(crate) struct Live {
     /// The GPUs whose bindings are for the next start, and so not this run's concern.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub deferred: Vec<Uuid>,
+    /// Whether it has been [`Phase::Launched`], so that its segment lists every GPU.
+    #[serde(skip_serializing_if = "is_default")]
+    pub launched: bool,
+    /// Which of those it then came to see, in its own order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub seen: Vec<Uuid>,
+    /// Whether a daemon has counted its quotas against its user's limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub admitted: bool,
+    /// Whether anything was changed by hand while it ran.
+    #[serde(skip_serializing_if = "is_default")]
+    pub edited: bool,
+    /// Whether it is to leave the list when it stops.
+    #[serde(skip_serializing_if = "is_default")]
+    pub forgotten: bool,
+    /// Whether it started with no daemon to keep it to the GPUs that an admin chose.
+    #[serde(skip_serializing_if = "is_default")]
+    pub strayed: bool,
 }
 
 impl Live {
     pub fn is_blank(&self) -> bool {
         let lists = [&self.unbound, &self.confined, &self.deferred];
-        is_default(&self.settings) && lists.iter().all(|list| list.is_empty())
+        let flags = [
+            self.launched,
+            self.admitted,
+            self.edited,
+            self.forgotten,
+            self.strayed,
+        ];
+        is_default(&self.settings)
+            && !flags.contains(&true)
+            && lists.iter().all(|list| list.is_empty())
     }
 }
 
@@ -134,6 +161,8 @@ pub(crate) struct Run {
     pub placement: Vec<Uuid>,
     /// Lines for the process that started it.
     pub notes: Vec<String>,
+    /// The quotas to which its user's limit cut it when it was adopted.
+    pub cuts: Vec<(Uuid, u64)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -287,6 +316,18 @@ impl App {
             .or(at(self.declared.as_ref()));
         let quota = amount.map_or(Quota::Unset, |_| gpu.bytes(amount).into());
         at_most(quota, cap)
+    }
+
+    /// A seat on `gpu` that is safe whichever of its `count` GPUs that turns out to be.
+    pub fn blind_seat(&self, gpu: &Gpu, count: usize) -> Seat {
+        let quotas = (0..count).map(|position| self.asked(gpu, position));
+        let least = quotas.min_by_key(|quota| quota.bytes().unwrap_or(u64::MAX));
+        Seat {
+            gpu: gpu.uuid(),
+            quota: least.unwrap_or(Quota::Unset),
+            bound: false,
+            holding: Holding::default(),
+        }
     }
 
     /// Notes that the run sees `gpu` as its GPU number `position`, and gives it a quota there if

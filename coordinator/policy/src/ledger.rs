@@ -21,6 +21,12 @@ pub(crate) struct Claim {
     pub charge: u64,
 }
 
+impl Claim {
+    fn dormant(self) -> u64 {
+        if self.running { 0 } else { self.promised }
+    }
+}
+
 impl App {
     pub fn claim(&self, gpu: &Gpu) -> Claim {
         let (seat, pin) = (self.seat(gpu.uuid()), self.pin(gpu.uuid()));
@@ -47,6 +53,8 @@ pub(crate) struct Tally {
     pub tenants: usize,
     pub running: usize,
     pub promised: u64,
+    /// The part of `promised` that is kept for apps which do not run there.
+    pub dormant: u64,
     /// The memory in use that is accounted for.
     covered: u64,
 }
@@ -56,6 +64,7 @@ impl Tally {
         self.tenants += usize::from(claim.tenant);
         self.running += usize::from(claim.running);
         self.promised += claim.promised;
+        self.dormant += claim.dormant();
         self.covered += claim.resident.min(claim.promised);
     }
 
@@ -65,6 +74,7 @@ impl Tally {
             tenants: self.tenants - usize::from(claim.tenant),
             running: self.running - usize::from(claim.running),
             promised: self.promised - claim.promised,
+            dormant: self.dormant - claim.dormant(),
             covered: self.covered + claim.resident.saturating_sub(claim.promised),
         }
     }

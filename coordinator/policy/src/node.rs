@@ -157,6 +157,20 @@ impl Node {
         for id in ids.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
             self.end(&id);
         }
+        self.count_as_admitted();
+    }
+
+    /// From now on, the quotas of limited users' running apps do not give way to a latecomer's.
+    pub(crate) fn count_as_admitted(&mut self) {
+        let apps = self.apps.iter();
+        let new = apps.filter(|(id, app)| {
+            app.is_running() && !app.kept.live.admitted && self.limit(id.uid).is_some()
+        });
+        for id in Vec::from_iter(new.map(|(id, _)| id.clone())) {
+            if let Some(app) = self.apps.get_mut(&id) {
+                Arc::make_mut(app).kept.live.admitted = true;
+            }
+        }
     }
 
     fn unlist_oldest(&mut self, uid: u32) {
@@ -223,7 +237,11 @@ impl Node {
 
     /// Replaces an app's record with one that has passed the rules.
     pub(crate) fn commit(&mut self, id: &AppId, mut app: App) {
-        if let Some(run) = app.run.as_ref().filter(|run| run.named && app.is_running()) {
+        if app.kept.live.launched && app.is_running() {
+            app.kept.live.seen = app.seats().iter().map(|seat| seat.gpu).collect();
+        }
+        let lists = app.is_running() && !app.kept.live.forgotten;
+        if let Some(run) = app.run.as_ref().filter(|run| run.named && lists) {
             app.kept.listed = true;
             app.kept.last.memory.clone_from(&run.request.memory);
             app.kept.last.min_memory = run.request.min_memory;

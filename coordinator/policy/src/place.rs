@@ -20,7 +20,10 @@ impl<'a> Trial<'a> {
     fn replicas(&self, app: &App, gpus: &[&Gpu]) -> Vec<usize> {
         let mut counts = vec![0; gpus.len()];
         let apps = self.node.apps.iter();
-        for (_, other) in apps.filter(|(id, other)| id.uid == self.id.uid && app.is_like(other)) {
+        // A group's name is its user's own. Equal requests are alike whoever makes them.
+        let grouped = app.setting(|r| &r.group).is_some();
+        let apps = apps.filter(|(id, _)| !grouped || id.uid == self.id.uid);
+        for (_, other) in apps.filter(|(_, other)| app.is_like(other)) {
             for uuid in other.bound() {
                 if let Some(place) = gpus.iter().position(|gpu| gpu.uuid() == uuid) {
                     counts[place] += 1;
@@ -77,12 +80,19 @@ impl<'a> Trial<'a> {
     }
 
     /// Binds the app to the emptiest time-sliced one of `gpus`, where quotas are only ceilings.
+    /// A card that is smaller than the quota comes last.
     pub fn fall_back(&self, app: &mut App, gpus: &[&'a Gpu]) -> Option<&'a Gpu> {
         let open = gpus.iter().filter(|gpu| {
             gpu.mode() == Mode::TimeSlicing
                 && self.offer(app, gpu, app.asked(gpu, 0), Fit::ByMode).is_ok()
         });
-        let gpu = open.min_by_key(|gpu| self.fullness(gpu))?;
+        let quota = |gpu| app.asked(gpu, 0).bytes().unwrap_or(0);
+        let gpu = open.min_by_key(|gpu| {
+            (
+                quota(gpu).saturating_sub(gpu.card.usable),
+                self.fullness(gpu),
+            )
+        })?;
         self.bind(app, gpu, 0, Fit::ByMode).ok().map(|()| *gpu)
     }
 

@@ -97,6 +97,10 @@ impl Trial<'_> {
         let minimum = Human(gpu.bytes(app.minimum()).unwrap_or(0));
         let given = self.quota(app, gpu, asked).unwrap_or(asked).bytes();
         let wanted = given.map_or("no limit".into(), |bytes| Human(bytes).to_string());
+        let wanted = match self.default_given(app, gpu, asked) {
+            Some(_) => format!("{wanted} (the GPU's default-memory)"),
+            None => wanted,
+        };
         let user = self.node.user_name(self.id.uid);
         let limit = Human(self.limit.unwrap_or(0));
         let range = self.range(app, gpus);
@@ -124,6 +128,11 @@ impl Trial<'_> {
             Obstacle::BelowMinimum => {
                 format!("{wanted} on {gpu} is below {name}'s minimum of {minimum}; {range}")
             }
+            Obstacle::TooSmall => format!(
+                "{gpu} has only {}, which is below {name}'s minimum of {minimum}; choose a larger \
+                 GPU, or lower --min-memory",
+                Human(gpu.card.usable)
+            ),
             Obstacle::AboveCap => {
                 format!("{wanted} on {gpu} is more than an admin has set for {name}; {range}")
             }
@@ -149,6 +158,7 @@ impl Trial<'_> {
             Some(Obstacle::Taken) => return format!("{gpu} is exclusive to {}", self.holder(gpu)),
             Some(Obstacle::NeedsQuota) => " but needs a quota".into(),
             Some(Obstacle::BelowMinimum) => " but the quota is below the minimum".into(),
+            Some(Obstacle::TooSmall) => " but is smaller than the minimum".into(),
             Some(Obstacle::Awaited) => " but an earlier request waits for it".into(),
             Some(Obstacle::Barred) => " but is closed to the app".into(),
             Some(Obstacle::OverLimit) => format!(
@@ -157,6 +167,22 @@ impl Trial<'_> {
             ),
             _ => String::new(),
         };
-        format!("{gpu} has {free} free{but}")
+        let default = self.default_given(app, gpu, app.asked(gpu, 0));
+        match (default, obstacle) {
+            (Some(bytes), Some(Obstacle::NoRoom | Obstacle::OverLimit)) => {
+                format!(
+                    "{gpu} has {free} free{but} and its default-memory is {}",
+                    Human(bytes)
+                )
+            }
+            _ => format!("{gpu} has {free} free{but}"),
+        }
+    }
+
+    /// The GPU's default, if that is what the app gets for having `asked`.
+    fn default_given(&self, app: &App, gpu: &Gpu, asked: Quota) -> Option<u64> {
+        let unsaid = asked.bytes().is_none() && app.minimum().is_none();
+        let given = self.quota(app, gpu, asked).ok()?.bytes();
+        given.filter(|_| unsaid && gpu.mode() != Mode::Exclusive)
     }
 }

@@ -232,10 +232,10 @@ impl Node {
         }))
     }
 
-    /// Where a mode's promise is broken, as apps that started with no daemon can break it.
+    /// Where a mode's or an admin's promise is broken, as apps that started with no daemon can break it.
     pub fn report_conflicts(&self) -> Vec<String> {
         let gpus = self.gpus.iter().zip(Ledger::of(self).tallies);
-        Vec::from_iter(gpus.filter_map(|(gpu, tally)| match gpu.mode() {
+        let modes = Vec::from_iter(gpus.filter_map(|(gpu, tally)| match gpu.mode() {
             Mode::Exclusive if tally.tenants > 1 => Some(format!(
                 "{gpu} is exclusive but has {} apps; stop or unbind all but one",
                 tally.tenants
@@ -245,7 +245,8 @@ impl Node {
                 gpushare_protocol::settings::Human(tally.room(gpu).unsigned_abs() as u64)
             )),
             _ => None,
-        }))
+        }));
+        [modes, self.adoption_warnings()].concat()
     }
 }
 

@@ -33,6 +33,8 @@ pub struct Admission {
     pub view: Option<Vec<Uuid>>,
     /// Whether the view is `any`'s: the chosen GPU and then all others.
     pub any: bool,
+    /// Whether the view is an admin's, in place of the one that was asked for.
+    pub overruled: bool,
     pub notes: Vec<String>,
 }
 
@@ -82,6 +84,7 @@ impl Node {
             }
         }
         let admission = Trial::new(self, &Ledger::of(self), id).join(&mut app, ask)?;
+        app.kept.live.admitted |= self.limit(id.uid).is_some();
         self.commit(id, app);
         Ok(Outcome::Started(admission))
     }
@@ -106,6 +109,10 @@ impl Node {
         let Some(gpu) = self.gpu(uuid) else {
             return Ok(());
         };
+        if app.kept.live.launched && app.seat(uuid).is_none() {
+            let seat = app.blind_seat(gpu, self.gpus.len());
+            app.run.get_or_insert_default().seats.push(seat);
+        }
         let position = app.seats().iter().position(|seat| seat.gpu == uuid);
         let position = position.unwrap_or(app.seats().len());
         let trial = Trial::new(self, &Ledger::of(self), id);
@@ -260,6 +267,7 @@ impl Trial<'_> {
         } else {
             Phase::Seated
         };
+        app.kept.live.launched |= run.phase == Phase::Launched;
         Ok(app)
     }
 
@@ -297,7 +305,8 @@ impl Trial<'_> {
         let too_low = |uuid: &Uuid| {
             let seat = self.node.gpu(*uuid).zip(app.seat(*uuid));
             seat.is_some_and(|(gpu, seat)| {
-                self.quota(app, gpu, seat.quota) == Err(Obstacle::BelowMinimum)
+                let quota = self.quota(app, gpu, seat.quota);
+                matches!(quota, Err(Obstacle::BelowMinimum | Obstacle::TooSmall))
             })
         };
         match list.first().and_then(|first| self.node.gpu(*first)) {
@@ -322,7 +331,7 @@ impl Trial<'_> {
         let wish = self.node.wish(app, ask)?;
         let bound: Vec<Uuid> = app.bound().collect();
         let run = app.run.get_or_insert_default();
-        let notes = std::mem::take(&mut run.notes);
+        let mut notes = std::mem::take(&mut run.notes);
         let wanted = match wish {
             Wish::Auto(count) => count,
             Wish::Any => 1,
@@ -334,6 +343,12 @@ impl Trial<'_> {
         let mut view = run.placement.clone();
         match &wish {
             Wish::These(list) | Wish::Later(list) => view.clone_from(list),
+            Wish::Auto(count) if *count != view.len() => notes.push(format!(
+                "{} is running already, so this process shares its {} GPU(s) and auto:{count} is \
+                 not used; give it another name to have it placed by itself",
+                self.node.label(self.id),
+                view.len()
+            )),
             Wish::Auto(_) => {}
             Wish::Any => {
                 view.extend(
@@ -350,6 +365,7 @@ impl Trial<'_> {
         self.show(app, &seen);
         Ok(Admission {
             any: matches!(wish, Wish::Any),
+            overruled: !app.kept.live.confined.is_empty() && ask.devices.as_ref() != Some(&view),
             view: (!matches!(wish, Wish::Later(_))).then_some(view),
             notes,
         })

@@ -74,6 +74,13 @@ impl Node {
         }
     }
 
+    /// Whether the app's start has decided something that its segment cannot carry, and that is
+    /// to be stored before the app hears of it.
+    pub fn must_store(&self, id: &AppId) -> bool {
+        let live = self.apps.get(id).map(|app| &app.kept.live);
+        live.is_some_and(|live| live.launched || live.admitted || !live.confined.is_empty())
+    }
+
     /// Takes up what an earlier daemon stored. Call it before any other event.
     pub fn restore(&mut self, stored: Stored<'_>) {
         for gpu in stored.gpus {

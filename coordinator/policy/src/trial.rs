@@ -14,6 +14,8 @@ pub(crate) enum Obstacle {
     Taken,
     NeedsQuota,
     BelowMinimum,
+    /// The whole card is less than the app's minimum.
+    TooSmall,
     AboveCap,
     NoRoom,
     OverLimit,
@@ -93,6 +95,7 @@ impl<'a> Trial<'a> {
         let minimum = gpu.bytes(app.minimum());
         match (asked, gpu.mode()) {
             (Quota::Bytes(bytes), _) if Some(bytes) < minimum => Err(Obstacle::BelowMinimum),
+            _ if minimum > Some(gpu.card.usable) => Err(Obstacle::TooSmall),
             (Quota::Bytes(_), _) => Ok(asked),
             (_, Mode::TimeSlicing | Mode::Exclusive) if self.limit.is_none() => Ok(asked),
             (_, Mode::Exclusive) => Ok(Quota::Bytes(gpu.card.usable)),
@@ -133,10 +136,19 @@ impl<'a> Trial<'a> {
             return Err(Obstacle::Barred);
         }
         let taken = self.room(app, gpu, Quota::Unset, Fit::ByMode) == Err(Obstacle::Taken);
-        if taken {
+        // A binding made by hand is no way past the apps that are running there.
+        let (others, own) = (self.others(gpu), app.claim(gpu));
+        let only_pinned = own.tenant && !own.running;
+        if taken || (only_pinned && gpu.mode() == Mode::Exclusive && others.running > 0) {
             return Err(Obstacle::Taken);
         }
         let quota = self.quota(app, gpu, asked)?;
+        // Stopped apps' ceilings do not count here, or two of them would wait for each other.
+        let need = quota.bytes().or(gpu.bytes(app.minimum())).unwrap_or(0);
+        let is_short = i128::from(need) > others.room(gpu) + i128::from(others.dormant);
+        if only_pinned && is_short && fit == Fit::Always && gpu.mode() == Mode::TimeSlicing {
+            return Err(Obstacle::NoRoom);
+        }
         self.room(app, gpu, quota, fit).map(|()| quota)
     }
 

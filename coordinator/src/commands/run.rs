@@ -109,7 +109,7 @@ fn prepare(options: cli::Run) -> Result<(Command, Segment), String> {
         folder.path(),
         fix,
     ))?;
-    let gpus = admit(&folder, &start).inspect_err(|_| segment.leave())?;
+    let (gpus, overruled) = admit(&folder, &start).inspect_err(|_| segment.leave())?;
     segment
         .bequeath()
         .map_err(|error| format!("cannot pass the app's segment on: {error}"))?;
@@ -126,7 +126,7 @@ fn prepare(options: cli::Run) -> Result<(Command, Segment), String> {
     if let Some(gpus) = gpus {
         command.env("GPUSHARE_GPUS", gpus.to_string());
         // Beside an inherited GPUSHARE_GPUS it selects among those, as it does without `run`.
-        if flags.gpus.is_some() || start.request.gpus.is_none() {
+        if overruled || flags.gpus.is_some() || start.request.gpus.is_none() {
             command.env_remove(DEVICES);
         }
     }
@@ -137,8 +137,9 @@ fn listed(gpus: Vec<Uuid>) -> GpuChoice {
     GpuChoice::List(gpus.into_iter().map(GpuRef::from).collect())
 }
 
-/// Has the app admitted, and gives the GPUs to pass on; `None` leaves them to the driver.
-fn admit(folder: &Folder, start: &Start) -> Result<Option<GpuChoice>, String> {
+/// Has the app admitted. Gives the GPUs to pass on, where `None` leaves them to the driver, and
+/// whether they are an admin's in place of those that were asked for.
+fn admit(folder: &Folder, start: &Start) -> Result<(Option<GpuChoice>, bool), String> {
     let began = Instant::now();
     let (mut tries, mut position) = (0, None);
     let absence = loop {
@@ -156,13 +157,19 @@ fn admit(folder: &Folder, start: &Start) -> Result<Option<GpuChoice>, String> {
             }
         };
         let error = match converse(folder, start, &mut tell) {
-            Ok(Reply::Launched { view, any, notes }) => {
+            Ok(Reply::Launched {
+                view,
+                any,
+                overruled,
+                notes,
+            }) => {
                 notes.into_iter().for_each(say);
-                return Ok(if any {
+                let gpus = if any {
                     Some(GpuChoice::Any)
                 } else {
                     view.map(listed)
-                });
+                };
+                return Ok((gpus, overruled));
             }
             Ok(Reply::Refused { message }) => return Err(message),
             Ok(_) => return Err(client::unexpected().message),
@@ -182,7 +189,7 @@ fn admit(folder: &Folder, start: &Start) -> Result<Option<GpuChoice>, String> {
         }
         daemon::start_in_background(folder, false, None)?;
     };
-    without_daemon(start, &absence)
+    Ok((without_daemon(start, &absence)?, false))
 }
 
 fn converse(

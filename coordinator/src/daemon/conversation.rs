@@ -136,9 +136,19 @@ impl Conversation {
                 start,
                 inherits_devices,
             } => {
-                let Admission { view, any, notes } =
-                    self.start(start, Origin::Run { inherits_devices }).await?;
-                self.send(&Reply::Launched { view, any, notes }).await
+                let Admission {
+                    view,
+                    any,
+                    overruled,
+                    notes,
+                } = self.start(start, Origin::Run { inherits_devices }).await?;
+                self.send(&Reply::Launched {
+                    view,
+                    any,
+                    overruled,
+                    notes,
+                })
+                .await
             }
             Op::Enter { app, gpu } => {
                 let id = self.own_app(app)?;
@@ -221,10 +231,14 @@ impl Conversation {
             Instant::now(),
         );
         loop {
-            match self
-                .shared
-                .with(|coordinator| coordinator.start_app(&id, &ask))?
-            {
+            let outcome = self.shared.with(|coordinator| {
+                let outcome = coordinator.start_app(&id, &ask);
+                if coordinator.node.must_store(&id) {
+                    coordinator.save();
+                }
+                outcome
+            });
+            match outcome? {
                 Outcome::Started(admission) => return Ok(admission),
                 Outcome::Queued(wait) => self.wait(&id, wait, began).await?,
             }

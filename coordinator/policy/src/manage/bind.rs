@@ -96,10 +96,15 @@ impl Edit<'_> {
         if !self.app.is_bound(uuid) && self.app.pin(uuid).is_none() {
             return Ok(vec![format!("{name} is not bound to {gpu}")]);
         }
-        if self.app.bound().eq([uuid]) {
+        let is_present = |other| self.trial.node.gpu(other).is_some_and(|gpu| gpu.present);
+        let present = self.app.bound().filter(|other| is_present(*other));
+        if present.eq([uuid]) || self.app.bound().eq([uuid]) {
             refuse!("{gpu} is the only GPU of {name}, which is running; stop it first");
         }
+        // Freeing a stopped app's reservation is no choice of its GPUs.
+        let chooses = self.app.kept.admin_gpus || self.app.run.is_some();
         self.take_over_gpus()?;
+        self.app.kept.admin_gpus &= chooses;
         self.take_pin(gpu);
         let mut lines = vec![format!("unbound {name} from {gpu}")];
         // A larger quota that an admin gave with the binding goes with it.
@@ -133,6 +138,14 @@ impl Edit<'_> {
             );
         }
         self.take_over_gpus()?;
+        // The GPUs of a run that are not moved stay the app's for its next start.
+        let mut staying = self.gpus();
+        if self.app.kept.pins.is_empty() && (from.is_some() || staying.len() > 1) {
+            let pins = staying.iter().map(|(at, gpu)| self.new_pin(gpu, *at, None));
+            self.app.kept.pins = pins.collect();
+        } else {
+            staying.clear();
+        }
         let pinned: Vec<&Gpu> = (self.app.pinned().into_iter())
             .filter_map(|gpu| node.gpu(gpu))
             .collect();
@@ -162,8 +175,20 @@ impl Edit<'_> {
             self.app.kept.live.deferred.push(target.uuid());
         }
         self.check_on(target, memory.is_some())?;
+        staying
+            .retain(|(_, gpu)| gpu.uuid() != target.uuid() && self.app.pin(gpu.uuid()).is_some());
+        self.check(&staying, false)?;
+        let gpus = self
+            .app
+            .pinned()
+            .into_iter()
+            .filter_map(|gpu| node.gpu(gpu));
+        let gpus = match staying.is_empty() {
+            true => target.to_string(),
+            false => several(gpus.map(Gpu::to_string)),
+        };
         Ok(vec![
-            format!("{name} will next start on {target}"),
+            format!("{name} will next start on {gpus}"),
             self.quota_line(target),
         ])
     }

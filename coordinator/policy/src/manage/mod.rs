@@ -161,6 +161,9 @@ impl Node {
                 );
             }
         }
+        if app.run.is_some() {
+            (app.kept.live.edited, app.kept.live.forgotten) = (true, false);
+        }
         app.kept.listed |= app.run.as_ref().is_none_or(|run| run.named);
         self.commit(id, app);
         Ok(lines)
@@ -175,12 +178,25 @@ impl Node {
             );
         }
         // A run goes on under its present terms.
+        let before = app.settings();
         let mut live = std::mem::take(&mut app.kept.live);
         live.confined.clear();
+        live.forgotten = app.run.is_some();
         app.kept = Kept {
             live,
             ..Kept::default()
         };
+        if app.run.is_some() {
+            let after = app.settings();
+            macro_rules! keep {
+                ($($field:ident),+) => {
+                    $(if before.$field != after.$field {
+                        app.kept.live.settings.$field = before.$field;
+                    })+
+                };
+            }
+            keep!(memory, min_memory, group, weight, compute, priority, reuse);
+        }
         let remark = match (&app.run, &app.declared) {
             (Some(_), _) => "; it runs on as it is",
             (None, Some(_)) => "; the configuration file still declares it",

@@ -169,6 +169,7 @@ impl Node {
             );
         }
         *self = next;
+        self.count_as_admitted();
         Ok(vec![format!(
             "{user}: at most {} on all GPUs together",
             Human(limit)

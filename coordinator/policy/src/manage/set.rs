@@ -155,6 +155,8 @@ impl Edit<'_> {
             let quota = gpu.bytes(nth(app.memory(), 0));
             if quota.is_some() && quota < gpu.bytes(app.minimum()) {
                 Some((quota.into(), Obstacle::BelowMinimum))
+            } else if gpu.bytes(app.minimum()) > Some(gpu.card.usable) {
+                Some((quota.into(), Obstacle::TooSmall))
             } else {
                 let passes = |cap: &u64| quota.is_none_or(|quota| quota > *cap);
                 app.cap(gpu, 0)

@@ -1,5 +1,6 @@
 //! Seeded property tests of the policy, through its public interface alone.
 
+mod admins;
 mod histories;
 mod invariants;
 mod placement;

@@ -52,12 +52,13 @@ proptest! {
         order in Just([["10%"; 8], ["90%"; 8]].concat()).prop_shuffle(),
         choice in select(vec!["auto", "any"]),
         used in 0..4 * GIB,
+        owners in vec(1..3u32, 16),
     ) {
         let mut world = World::new(&sizes);
         modes.into_iter().enumerate().for_each(|(index, mode)| set_mode(&mut world, index, mode));
         let mut shares = vec![Vec::new(); 8];
         for (number, share) in order.into_iter().enumerate() {
-            let app = id(1, number);
+            let app = id(owners[number], number);
             world.run(&app, &request(share, choice)).unwrap();
             let gpu = world.bound(&app)[0] as usize;
             world.hold(&app, gpu, used);
