@@ -10,6 +10,7 @@ use crate::{name::AppName, settings::Variables, text};
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{io, path::Path, path::PathBuf};
 
 /// The system daemon's folder. It is sticky and writable by all, like `/tmp`.
@@ -21,6 +22,28 @@ const BELL: &str = "turns.sock";
 pub fn own_uid() -> u32 {
     // SAFETY: `geteuid` has no preconditions.
     unsafe { libc::geteuid() }
+}
+
+/// The number by which a daemon outside this process's user namespace knows its user. Folders go
+/// by it, so that a rootless container's root finds its owner's.
+fn outer_uid() -> u32 {
+    /// The effective user in the high half, and the answer in the low one.
+    static KNOWN: AtomicU64 = AtomicU64::new(u64::MAX);
+    let (own, known) = (own_uid(), KNOWN.load(Relaxed));
+    if known >> 32 == u64::from(own) {
+        return known as u32;
+    }
+    let outer = |line: &str| {
+        let mut numbers = line
+            .split_whitespace()
+            .map(|number| number.parse::<u32>().ok());
+        let (inside, outside, count) = (numbers.next()??, numbers.next()??, numbers.next()??);
+        outside.checked_add(own.checked_sub(inside).filter(|offset| *offset < count)?)
+    };
+    let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    let outer = map.lines().find_map(outer).unwrap_or(own);
+    KNOWN.store(u64::from(own) << 32 | u64::from(outer), Relaxed);
+    outer
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,7 +75,7 @@ impl Folder {
     /// Not under `XDG_RUNTIME_DIR` or `TMPDIR`: they differ between a login, cron and `env -i`,
     /// which would split one app in two, and the first is deleted at logout.
     fn private() -> Self {
-        Self::at(format!("/tmp/gpushare-{}", own_uid()))
+        Self::at(format!("/tmp/gpushare-{}", outer_uid()))
     }
 
     pub fn path(&self) -> &Path {
@@ -114,6 +137,7 @@ impl Folder {
 
     /// The folder of one user's apps.
     pub fn user(&self, uid: u32) -> PathBuf {
+        let uid = if uid == own_uid() { outer_uid() } else { uid };
         self.path.join(format!("user-{uid}"))
     }
 
@@ -126,6 +150,7 @@ impl Folder {
     pub fn users(&self) -> Vec<u32> {
         suffixes(&self.path, "user-")
             .filter_map(|uid| uid.parse().ok())
+            .map(|uid| if uid == outer_uid() { own_uid() } else { uid })
             .collect()
     }
 

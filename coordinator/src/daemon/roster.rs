@@ -141,8 +141,8 @@ impl Roster {
         let Some(app) = Attachment::open(&self.folder, id)? else {
             return held
                 .map(drop)
-                .ok_or_else(|| io::Error::other("it has no segment there under its user's number, as happens in a user namespace; \
-                 keep the number (--userns=keep-id), or give the app its own GPUSHARE_DIR"));
+                .ok_or_else(|| io::Error::other("it has no segment there under its user's number, as happens in nested user namespaces; \
+                 give the app its own GPUSHARE_DIR"));
         };
         self.detach(node, id);
         debug!("{} of user {} has arrived", Plain(id.name.as_str()), id.uid);

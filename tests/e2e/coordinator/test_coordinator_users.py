@@ -170,3 +170,15 @@ def test_private_daemon_serves_its_own_user_only(node, alice):
     node.dir.chmod(0o1777)
     node.socket.chmod(0o666)
     assert "one user only (root)" in refusal(alice, "run", "true", code=125)
+
+
+def test_root_of_a_user_namespace_is_the_user_outside_it(node, alice):
+    node.daemon("--system")
+    inside = [*alice.switch, need("unshare", "install util-linux"), "--map-root-user"]
+    run = [alice.command[-1], "run", "--name", "boxed", "--memory", "1G", "--", "cat"]
+    app = node.start(*inside, *run)
+    wait_until(
+        lambda: app.poll() is not None or Path(f"/proc/{app.pid}/comm").read_text() == "cat\n"
+    )
+    assert (app.poll(), app.err) == (None, "")
+    assert [(app["name"], app["uid"]) for app in node.status()["apps"]] == [("boxed", ALICE)]
