@@ -9,6 +9,7 @@ use gpushare_protocol::settings::{Amount, GpuChoice, GpuRef, Request, Settings, 
 use gpushare_protocol::{client::Connection, folder::Folder, message::Start};
 use gpushare_protocol::{name::AppName, text::ShellWord, uuid::Uuid};
 use std::io::{self, ErrorKind};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{env, process::Command};
 
@@ -109,7 +110,7 @@ fn prepare(options: cli::Run) -> Result<(Command, Segment), String> {
         folder.path(),
         fix,
     ))?;
-    let (gpus, overruled) = admit(&folder, &start).inspect_err(|_| segment.leave())?;
+    let (gpus, overruled) = admit(&folder, &start, &segment).inspect_err(|_| segment.leave())?;
     segment
         .bequeath()
         .map_err(|error| format!("cannot pass the app's segment on: {error}"))?;
@@ -139,7 +140,11 @@ fn listed(gpus: Vec<Uuid>) -> GpuChoice {
 
 /// Has the app admitted. Gives the GPUs to pass on, where `None` leaves them to the driver, and
 /// whether they are an admin's in place of those that were asked for.
-fn admit(folder: &Folder, start: &Start) -> Result<(Option<GpuChoice>, bool), String> {
+fn admit(
+    folder: &Folder,
+    start: &Start,
+    segment: &Segment,
+) -> Result<(Option<GpuChoice>, bool), String> {
     let began = Instant::now();
     let (mut tries, mut position) = (0, None);
     let absence = loop {
@@ -189,6 +194,8 @@ fn admit(folder: &Folder, start: &Start) -> Result<(Option<GpuChoice>, bool), St
         }
         daemon::start_in_background(folder, false, None)?;
     };
+    // The shim need not wait as long, or say it again.
+    segment.layout().daemon_was_silent.store(1, Relaxed);
     Ok((without_daemon(start, &absence)?, false))
 }
 

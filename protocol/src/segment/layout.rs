@@ -21,7 +21,9 @@ pub struct Layout {
     pub(super) roster: AtomicU64,
     /// A bit for each GPU on which submissions must take turns. While it is 0 they cost nothing.
     pub paced: Signal,
-    _spare: [AtomicU32; 1017],
+    /// Not 0 if `gpushare run` has waited for the daemon in vain, and has told the user.
+    pub daemon_was_silent: AtomicU32,
+    _spare: [AtomicU32; 1016],
     /// Filled from the front, as GPUs are first mentioned.
     pub gpus: [Gpu; MAX_GPUS],
     pub(super) slots: [Slot; MAX_PROCESSES],

@@ -11,6 +11,7 @@ use gpushare_protocol::message::{AppReply, AppRequest, Start};
 use gpushare_protocol::segment::{Description, Segment};
 use gpushare_protocol::settings::{BadSetting, Compute, LogLevel, Priority, Settings, Weight};
 use gpushare_protocol::{name::AppName, uuid::Uuid};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// How long the daemon may take over one reply.
@@ -249,14 +250,19 @@ impl App {
         if shunned || self.segment.path().is_none() {
             return None;
         }
+        let was_silent = &self.segment.layout().daemon_was_silent;
+        let is_news = was_silent.load(Relaxed) == 0;
+        let patience = if is_news { PATIENCE } else { PATIENCE / 10 };
         let converse = || {
-            let Some(mut daemon) = Connection::open(&self.folder, PATIENCE)? else {
+            let Some(mut daemon) = Connection::open(&self.folder, patience)? else {
                 log::say(LogLevel::Debug, "no daemon is running");
                 return Ok(None);
             };
             daemon.send(request)?;
             loop {
-                match daemon.receive()? {
+                let reply = daemon.receive()?;
+                was_silent.store(0, Relaxed);
+                match reply {
                     AppReply::Queued { position, reason } => log::once_about(
                         &format!("position {position}"),
                         format_args!("waiting, number {position} in the queue: {reason}"),
@@ -272,7 +278,9 @@ impl App {
                  still holds",
                 self.folder.socket().display()
             );
-            log::once_about("silent daemon", line);
+            if is_news {
+                log::once_about("silent daemon", line);
+            }
             None
         })
     }

@@ -191,7 +191,8 @@ def test_silent_daemon_costs_a_wait_but_not_the_quota(node):
     app = node.launch("--name", "late", "--memory", "1G", "--gpus", "1")
     [message] = app.messages
     assert "does not answer" in message
-    assert app.open().try_alloc(GIB) == cuda.OUT_OF_MEMORY
+    assert app.open().messages == [message]
+    assert app.try_alloc(GIB) == cuda.OUT_OF_MEMORY
     assert placed.finish() == 125
     assert "--gpus auto needs it" in placed.err
     daemon.send_signal(signal.SIGCONT)
