@@ -126,8 +126,6 @@ def test_forget_leaves_a_running_app_as_it_is(node):
     node.gpushare("forget", "train")
     assert (app.memory().total, bindings_of(node, "train")) == (2 * GIB, {0: ("bound", 2 * GIB)})
     app.kill()
-    assert app_of(node, "train")["settings"] == {}
-    node.gpushare("forget", "train")
     assert node.status()["apps"] == []
 
 

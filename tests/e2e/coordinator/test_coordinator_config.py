@@ -84,5 +84,6 @@ def test_file_that_was_named_must_exist(node):
 def test_entry_for_a_gpu_that_is_not_there_is_a_warning(make_node):
     node = make_node(2)
     node.daemon("--config", write(node, EXAMPLE))
-    [warning] = node.status()["warnings"]
+    [warning, second] = node.status()["warnings"]
     assert "line 10: there is no GPU 2" in warning
+    assert "line 16: there is no GPU 3" in second
