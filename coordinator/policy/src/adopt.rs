@@ -5,15 +5,19 @@ use crate::trial::{Fit, Trial};
 use crate::{Mode, Node, gpu::Gpu, ledger::Ledger};
 use gpushare_protocol::segment::{Access, Quota};
 use gpushare_protocol::{settings::MAX_SIZE, uuid::Uuid};
-use std::cell::LazyCell;
+use std::{cell::LazyCell, ops::RangeBounds};
 
 impl Node {
-    /// Calls `publish` with each running app's terms and placement. A GPU that the app could not
-    /// enter now is closed, since these terms are all that holds while the daemon is away.
-    pub fn terms(&self, mut publish: impl FnMut(&AppId, &[Term], &[Uuid])) {
-        let ledger = Ledger::of(self);
+    /// Calls `publish` with the terms and placement of each running app among `ids`. A GPU that it
+    /// could not enter now is closed, since these terms are all that holds while the daemon is away.
+    pub fn terms(
+        &self,
+        ids: impl RangeBounds<AppId>,
+        mut publish: impl FnMut(&AppId, &[Term], &[Uuid]),
+    ) {
+        let ledger = LazyCell::new(|| Ledger::of(self));
         let mut terms = Vec::new();
-        for (id, app) in &self.apps {
+        for (id, app) in self.apps.range(ids) {
             let Some(run) = app.run.as_ref().filter(|run| run.phase == Phase::Seated) else {
                 continue;
             };

@@ -114,7 +114,7 @@ impl Coordinator {
 
     fn settle(&mut self) {
         self.unsaved |= std::mem::take(&mut self.roster.changed);
-        self.roster.publish(&self.node);
+        self.roster.publish(&self.node, ..);
     }
 
     fn find(&mut self, id: &AppId) -> Result<(), String> {
@@ -170,7 +170,16 @@ impl Coordinator {
             info!("user {}: {}", caller.uid, Plain(&lines.join("; ")));
             self.queue_moved |= self.node.advance();
         }
-        self.settle();
+        match change {
+            // A quota changes no other app's terms but by the room that it leaves, which is
+            // always in flux and can wait for the next round.
+            Change::Set { app, settings }
+                if settings.gpus.is_none() && !self.queue_moved && !self.roster.changed =>
+            {
+                self.roster.publish(&self.node, app.clone()..=app.clone());
+            }
+            _ => self.settle(),
+        }
         outcome
     }
 

@@ -8,7 +8,7 @@ use gpushare_policy::{AppId, Node};
 use gpushare_protocol::{MAX_APPS, folder::Folder, segment::Segment, text::Plain};
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
-use std::{io, os::fd::OwnedFd};
+use std::{io, ops::RangeBounds, os::fd::OwnedFd};
 use tracing::debug;
 
 /// The most segments of one user that are held open, of running and of queued apps.
@@ -141,7 +141,8 @@ impl Roster {
         let Some(app) = Attachment::open(&self.folder, id)? else {
             return held
                 .map(drop)
-                .ok_or_else(|| io::Error::other("it has no segment there"));
+                .ok_or_else(|| io::Error::other("it has no segment there under its user's number, as happens in a user namespace; \
+                 keep the number (--userns=keep-id), or give the app its own GPUSHARE_DIR"));
         };
         self.detach(node, id);
         debug!("{} of user {} has arrived", Plain(id.name.as_str()), id.uid);
@@ -184,11 +185,11 @@ impl Roster {
         }
     }
 
-    /// Writes every app's terms into its segment.
-    pub fn publish(&mut self, node: &Node) {
+    /// Writes the terms of the apps among `ids` into their segments.
+    pub fn publish(&mut self, node: &Node, ids: impl RangeBounds<AppId> + Clone) {
         // Both are in the order of the ids.
-        let mut apps = self.apps.iter_mut();
-        node.terms(|id, terms, placement| {
+        let mut apps = self.apps.range_mut(ids.clone());
+        node.terms(ids, |id, terms, placement| {
             if let Some((_, app)) = apps.find(|(other, _)| *other == id) {
                 app.publish(terms, placement);
             }

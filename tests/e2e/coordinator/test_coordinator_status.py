@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from harness import GIB, MIB, cuda, wait_until
+from harness import GIB, MIB, cuda, need_pid_namespace, wait_until
 from harness.status import app_of, bindings_of, refusal
 
 
@@ -69,7 +69,9 @@ def test_memory_that_no_call_shows_counts_as_over(node):
 def test_outside_memory_is_told_from_a_contained_apps(make_node, pids):
     node = make_node(1, nvml_pids=pids)
     node.daemon()
-    node.contained(memory="4G").open().alloc(GIB)
+    # The app keeps its user's number, by which the daemon finds its segment.
+    contain = ["--map-current-user" if word == "-r" else word for word in need_pid_namespace()]
+    node.bare(node.preloaded(memory="4G"), wrapper=contain).open().alloc(GIB)
     [gpu] = node.status()["gpus"]
     assert (gpu["outside"], gpu["outside_processes"]) == (0, [])
     outsider = node.bare().open()

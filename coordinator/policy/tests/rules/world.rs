@@ -83,7 +83,7 @@ impl World {
         self.node.see_gpus(&seen.collect::<Vec<_>>());
         self.node.see_holdings(|id| &self.segments[id].holdings);
         self.node.advance();
-        self.node.terms(|id, terms, placement| {
+        self.node.terms(.., |id, terms, placement| {
             let segment = self.segments.get_mut(id).unwrap();
             (segment.terms, segment.placement) = (terms.to_vec(), placement.to_vec());
         });
