@@ -3,7 +3,7 @@
 import pytest
 
 from harness import GIB, MIB, OUT, cuda
-from harness.status import app_of, bindings_of, refusal
+from harness.status import bindings_of, refusal
 
 
 @pytest.fixture
