@@ -104,3 +104,26 @@ def test_damaged_segment_harms_neither_the_daemon_nor_the_rivals(node, damage):
     expect_split(node, {heavy: 75, light: 25})
     assert {"one", "other"} <= {app["name"] for app in node.status()["apps"]}
     assert daemon.poll() is None
+
+
+def test_worker_that_is_stopped_at_the_gate_keeps_no_turn_for_its_app(node):
+    rival = enter(node, "rival")
+    # Its bursts show that the app is alive.
+    enter(node, "team", load=Load("burst", busy_ms=1, idle_ms=6))
+    worker = enter(node, "team")
+    let_loose(node, rival, worker)
+    for _ in range(8):  # it is at the gate about half of the time
+        expect_progress(node, worker, seconds=0.03)
+        os.kill(worker.pid, signal.SIGSTOP)
+        has_the_gpu(node, rival, least=0.65)
+        os.kill(worker.pid, signal.SIGCONT)
+
+
+def test_launch_that_compiles_for_long_is_not_charged_to_the_cap(node):
+    with node.machine.block("cuLaunchKernel") as compiling:
+        app = Load().start(node, "--name", "slow", "--compute", "50%")
+        wait_until(lambda: compiling.hits, "the first launch")
+        watch(node.machine, 1)
+        [binding] = node.status()["apps"][0]["bindings"]
+        assert binding["time"]["received"] < 5
+    expect_progress(node, app)
