@@ -152,7 +152,9 @@ build_portable() {
     copy_from_conda x86_64-conda-linux-gnu/sysroot/lib64 "$TOOLS/glibc-2.17/lib64" \
         sysroot_linux-64=2.17 ||
         step "WARNING: glibc 2.17 could not be fetched. The test that needs it will be SKIPPED."
-    (cd "$ROOT" && ZIG_GLOBAL_CACHE_DIR=$TOOLS/zig CARGO_ZIGBUILD_CACHE_DIR=$TOOLS/zig \
+    # A linker that ensure_rust has named would take the place of zig.
+    (unset CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER && cd "$ROOT" &&
+        ZIG_GLOBAL_CACHE_DIR=$TOOLS/zig CARGO_ZIGBUILD_CACHE_DIR=$TOOLS/zig \
         cargo zigbuild --locked --release -p gpushare-shim \
         --target x86_64-unknown-linux-gnu.2.17 --target-dir target/portable)
 }
