@@ -26,7 +26,12 @@ class Node:
     """`gpus` and `options` are those of `Machine`. Programs inherit nothing but `PATH`."""
 
     def __init__(
-        self, root: Path, gpus: int | Sequence[GpuSpec] | None = None, **options: Unpack[Options]
+        self,
+        root: Path,
+        gpus: int | Sequence[GpuSpec] | None = None,
+        *,
+        build: Path = BUILD,
+        **options: Unpack[Options],
     ) -> None:
         self.root = root
         self.dir = root / "run"
@@ -34,7 +39,7 @@ class Node:
         self.socket = self.dir / "control.sock"
         self.home = root / "home"
         self.home.mkdir(parents=True)
-        self.machine = Machine(root / "sim", gpus, **options)
+        self.machine = Machine(root / "sim", gpus, build=build, **options)
         self.env = {
             "PATH": os.environ.get("PATH", os.defpath),
             "HOME": str(self.home),

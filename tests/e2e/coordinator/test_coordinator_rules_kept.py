@@ -1,15 +1,13 @@
 """Rules that still hold across a dead daemon, a binding made by hand or an odd card."""
 
 import os
-import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
 
-from harness import BUILD, GIB, GPUSHARE, SHIM, Node, cuda, need, wait_until
+from harness import GIB, GPUSHARE, cuda, wait_until
 from harness.sim import GpuSpec
 from harness.status import app_of, bindings_of, refusal
+from harness.users import as_user, public_node
 
 INHERITED = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "1"}
 TWO = {**INHERITED, "CUDA_VISIBLE_DEVICES": "2,0"}
@@ -19,17 +17,9 @@ OWNER = 61001
 @pytest.fixture
 def open_node():
     """A system daemon that every user can reach, and the `gpushare` command of one of them."""
-    with tempfile.TemporaryDirectory(prefix="gpushare-rules-") as name:
-        root = Path(name)
-        root.chmod(0o755)
-        for file in [GPUSHARE, SHIM, *BUILD.glob("libgpusim_*.so")]:
-            shutil.copy(file, root)
-        setpriv = need("setpriv", "install util-linux")
-        switch = [setpriv, f"--reuid={OWNER}", f"--regid={OWNER}", "--clear-groups"]
-        node = Node(root / "node", 2, build=root)
+    with public_node(2) as node:
         node.daemon("--system")
-        yield node, [*switch, root / "gpushare"]
-        node.close()
+        yield node, [*as_user(OWNER), node.root.parent / "gpushare"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--wait"]])

@@ -1,14 +1,13 @@
 """The system daemon and its users. Only root can act as several, so these tests need root."""
 
 import os
-import shutil
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from harness import BUILD, GIB, GPUSHARE, OUT, SHIM, Node, cuda, need, wait_until
+from harness import GIB, OUT, cuda, need, wait_until
 from harness.status import bindings_of, refusal
+from harness.users import as_user, public_node
 
 ALICE, BOB, ADMINS = 61001, 61002, 61100
 
@@ -17,23 +16,14 @@ pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users
 
 @pytest.fixture
 def node():
-    """Two GPUs, in a folder that every user can reach, with copies of the programs."""
-    with tempfile.TemporaryDirectory(prefix="gpushare-users-") as name:
-        root = Path(name)
-        root.chmod(0o755)
-        for file in [GPUSHARE, SHIM, *BUILD.glob("libgpusim_*.so")]:
-            shutil.copy(file, root)
-        node = Node(root / "node", 2, build=root)
+    with public_node(2) as node:
         yield node
-        node.close()
 
 
 class User:
     def __init__(self, node, uid, group=None):
         self.node, self.uid = node, uid
-        groups = f"--groups={group}" if group else "--clear-groups"
-        setpriv = need("setpriv", "install util-linux")
-        self.switch = [setpriv, f"--reuid={uid}", f"--regid={uid}", groups]
+        self.switch = as_user(uid, group)
         self.command = [*self.switch, node.root.parent / "gpushare"]
 
     def gpushare(self, *arguments, **options):

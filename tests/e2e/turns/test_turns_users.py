@@ -2,29 +2,22 @@
 
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from harness import BUILD, GPUSHARE, SHIM, Node, need
+from harness import GPUSHARE
 from harness.contest import enter, expect_split, let_loose
+from harness.users import as_user, public_node
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users needs root")
 
 
 @pytest.fixture
 def node():
-    """One GPU, in a folder that every user can reach, with copies of the programs."""
-    with tempfile.TemporaryDirectory(prefix="gpushare-users-") as name:
-        root = Path(name)
-        root.chmod(0o755)
-        for file in [GPUSHARE, SHIM, *BUILD.glob("libgpusim_*.so")]:
-            shutil.copy(file, root)
-        node = Node(root / "node", 1, build=root, contended=True)
-        shutil.copy(node.compile("load.c"), root / "load.c")
+    with public_node(1, contended=True) as node:
+        shutil.copy(node.compile("load.c"), node.root.parent / "load.c")
         yield node
-        node.close()
 
 
 class User:
@@ -32,8 +25,7 @@ class User:
 
     def __init__(self, node, uid):
         self.node, self.uid, self.programs = node, uid, node.root.parent
-        setpriv = need("setpriv", "install util-linux")
-        self.switch = [setpriv, f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
+        self.switch = as_user(uid)
 
     def compile(self, source):
         return self.programs / source
