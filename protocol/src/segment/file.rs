@@ -11,7 +11,7 @@ use std::mem::offset_of;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::{ops::Range, sync::atomic::Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 const MAPPED: usize = size_of::<Layout>();
 const MAX_DESCRIPTION: usize = 16 << 10;
@@ -153,17 +153,12 @@ impl Segment {
         })
     }
 
-    /// Touching this raises SIGBUS if the app has truncated its file; a daemon must guard
-    /// [`Self::addresses`].
+    /// Touching this raises SIGBUS if the app has truncated its file; a daemon must catch that.
     #[inline]
     pub fn layout(&self) -> &Layout {
         // SAFETY: the mapping is page-aligned, as large as `Layout` and lives as long as `self`.
         // `Layout` is all atomics, for which any bytes and other processes' writes are fine.
         unsafe { &*self.map.as_ptr().cast() }
-    }
-
-    pub fn addresses(&self) -> Range<usize> {
-        self.map.as_ptr().addr()..self.map.as_ptr().addr() + MAPPED
     }
 
     #[cfg(not(all(loom, test)))]
