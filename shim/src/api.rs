@@ -1,6 +1,7 @@
 //! The functions behind `include/gpushare.h`.
 
-use crate::edge::{Arg, guarded};
+use crate::arg::Arg;
+use crate::edge::guarded;
 use crate::{session::Session, start::Outlook};
 
 const VERSION: i32 = 1;

@@ -1,11 +1,12 @@
 //! Every hooked function, declared once. [`hooks!`] explains a row, and `harmless.txt` says why
 //! other functions have none.
 
+use crate::arg::Arg;
 use crate::driver::copying::{Copy2D, Copy3D};
 use crate::driver::lists::{Lists, PROCESS_V1_WORDS, PROCESS_V2_WORDS};
 use crate::driver::types::*;
 use crate::driver::{CUDA, Code, NVML, nvml};
-use crate::edge::{Arg, hooks};
+use crate::edge::hooks;
 use crate::hooks::crossing::{self, Form};
 use crate::hooks::{
     array, block, capture, context, graph, linear, lookup, monitor, pool, processes, report,

@@ -1,8 +1,10 @@
 //! Getting room under the quota.
 
 use super::Device;
+use crate::arg::Call;
 use crate::driver::{Code, OK, check, cuda};
-use crate::{edge::Call, reuse::Short, session::Session};
+use crate::reuse::Short;
+use crate::session::Session;
 use gpushare_protocol::segment::{Access, Figures};
 use gpushare_protocol::{PAGE, settings::MAX_SIZE};
 use std::cell::Cell;

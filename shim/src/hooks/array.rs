@@ -2,9 +2,9 @@
 //! contexts are, and their shape only gives the estimate.
 
 use crate::account::{Device, Need, Purpose, pages_for};
+use crate::arg::{Arg, Call, Word};
 use crate::driver::types::{Array2D, Array3D, Handle};
 use crate::driver::{Code, OK};
-use crate::edge::{Arg, Call, Word};
 use crate::process::Mutex;
 use crate::session::Session;
 use gpushare_protocol::{PAGE, settings::MAX_SIZE};

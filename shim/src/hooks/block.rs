@@ -1,7 +1,7 @@
 //! Calls that take a pointer, and must see a block of an arena as a plain allocation.
 
+use crate::arg::{Arg, Call, Word};
 use crate::driver::{Code, OK, cuda, types::Handle};
-use crate::edge::{Arg, Call, Word};
 use crate::reuse::{Block, Found, NOWHERE};
 use crate::{log, session::Session, travel::shared};
 use std::ffi::c_void;

@@ -1,9 +1,10 @@
 //! Counting graph captures. While there is one, the shim records no event behind a whole context.
 
+use crate::arg::Call;
 use crate::driver::types::{Handle, PER_THREAD, per_thread};
 use crate::driver::{Code, OK};
 use crate::process::{Mutex, threads};
-use crate::{edge::Call, session::Session};
+use crate::session::Session;
 
 /// A stream, with the thread for the per-thread one.
 type StreamId = (Handle, usize);

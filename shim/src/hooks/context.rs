@@ -1,8 +1,8 @@
 //! Contexts: their own cost, and the memory that goes when they do.
 
 use crate::account::{Device, Need, Probe, Purpose};
+use crate::arg::{Arg, Call};
 use crate::driver::{Code, OK, types::Handle};
-use crate::edge::{Arg, Call};
 use crate::session::Session;
 use gpushare_protocol::PAGE;
 use rustc_hash::{FxHashMap, FxHashSet};

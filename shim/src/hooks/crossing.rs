@@ -4,10 +4,10 @@
 //! Mapped memory has no context, so without peer access only a copy that names them both works.
 
 use super::work::{self, Real};
+use crate::arg::Arg;
 use crate::driver::copying::{Copier, Copy3D};
 use crate::driver::types::{Handle, LEGACY, PER_THREAD};
 use crate::driver::{Code, cuda};
-use crate::edge::Arg;
 use crate::{log, session::Session};
 
 /// The form of a copy.

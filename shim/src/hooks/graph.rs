@@ -3,9 +3,9 @@
 
 use super::pool::GROWTH;
 use crate::account::{Bid, Device, Need, Purpose};
+use crate::arg::{Arg, Call};
 use crate::driver::types::{Handle, InstantiateParams};
 use crate::driver::{Code, OK, cuda::OUT_OF_MEMORY};
-use crate::edge::{Arg, Call};
 use crate::process::Mutex;
 use crate::{reuse::Short, session::Session};
 use gpushare_protocol::settings::MAX_SIZE;

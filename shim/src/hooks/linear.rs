@@ -2,8 +2,8 @@
 
 use super::context;
 use crate::account::{Bid, Block, Device, Need, Purpose, pages_for};
+use crate::arg::{Arg, Call, Word};
 use crate::driver::{Code, OK, types::Handle};
-use crate::edge::{Arg, Call, Word};
 use crate::session::Session;
 use gpushare_protocol::settings::MAX_SIZE;
 use std::sync::atomic::Ordering::SeqCst;

@@ -1,7 +1,7 @@
 //! `cuGetProcAddress`, by which the CUDA runtime finds every function.
 
+use crate::arg::{Arg, Call};
 use crate::driver::{Code, OK};
-use crate::edge::{Arg, Call};
 use crate::rows::Rows;
 use std::ffi::c_void;
 

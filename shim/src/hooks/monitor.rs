@@ -4,10 +4,10 @@
 //! GPUs, which NCCL relies on.
 
 use super::report::Shown;
+use crate::arg::{Arg, Call};
 use crate::driver::nvml::{INVALID_ARGUMENT, Nvml};
 use crate::driver::types::{Handle, NvmlMemory, NvmlMemoryV2};
 use crate::driver::{Code, OK};
-use crate::edge::{Arg, Call};
 use crate::{session::Session, start::Outlook};
 use gpushare_protocol::uuid::Uuid;
 

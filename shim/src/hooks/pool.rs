@@ -2,9 +2,9 @@
 
 use super::linear;
 use crate::account::{Device, Need, Purpose};
+use crate::arg::{Arg, Call};
 use crate::driver::types::{ALLOCATION_MANAGED, Handle, Location, Placement};
 use crate::driver::{Code, OK};
-use crate::edge::{Arg, Call};
 use crate::session::Session;
 use gpushare_protocol::settings::MAX_SIZE;
 

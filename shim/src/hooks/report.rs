@@ -1,8 +1,8 @@
 //! The sizes that CUDA reports: the quota passes for the card.
 
 use crate::account::Device;
+use crate::arg::{Arg, Call, Word};
 use crate::driver::{Code, OK};
-use crate::edge::{Arg, Call, Word};
 use crate::session::Session;
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -3,8 +3,9 @@
 //! They are never refused. A module may as well be loaded lazily inside a launch, where it could
 //! not be, so such memory may pass the quota and the app then counts as over.
 
+use crate::arg::Call;
 use crate::driver::{Code, OK};
-use crate::{edge::Call, session::Session};
+use crate::session::Session;
 
 pub fn may_change(session: &Session, call: impl Call) -> Code {
     let mut code = call();

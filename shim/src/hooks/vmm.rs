@@ -2,9 +2,9 @@
 //! and its last mapping is gone, in either order, so each of those holds an `Arc` of it.
 
 use crate::account::{Device, Kind, Need, Purpose, pages_for};
+use crate::arg::{Arg, Call};
 use crate::driver::types::{ALLOCATION_PINNED, ArrayMapping, Placement};
 use crate::driver::{Code, OK};
-use crate::edge::{Arg, Call};
 use crate::process::Mutex;
 use crate::{session::Session, travel::shared};
 use gpushare_protocol::PAGE;

@@ -1,9 +1,9 @@
 //! Calls that give the GPU work, wait for it, or capture it.
 
 use super::{crossing, graph, pool};
+use crate::arg::{Arg, Call};
 use crate::driver::Code;
 use crate::driver::types::{Handle, LaunchConfig, LaunchParams};
-use crate::edge::{Arg, Call};
 use crate::{session::Session, turns::Shape};
 
 pub type Real<'a> = &'a dyn Fn() -> Code;

@@ -11,12 +11,14 @@ pub use app::App;
 pub use outlook::Outlook;
 
 use crate::account::{Device, Meter};
+use crate::arg::Call;
 use crate::driver::cuda::{self, Card, Cuda};
 use crate::driver::{CUDA, Code, OK, nvml::Nvml};
+use crate::log;
 use crate::process::{self, Process, environment, forever};
 use crate::session::{SESSION, Session};
 use crate::travel::{Door, Travel};
-use crate::{edge::Call, log, turns::Turns};
+use crate::turns::Turns;
 use gpushare_protocol::settings::{BadSetting, Feature, LogLevel};
 use gpushare_protocol::{MAX_GPUS, uuid::Uuid};
 

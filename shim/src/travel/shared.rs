@@ -1,8 +1,8 @@
 //! Managed memory, and memory that is shared with other processes. A checkpoint that meets either
 //! ruins the process, so the daemon has to know of them for certain.
 
+use crate::arg::{Arg, Call};
 use crate::driver::{Code, OK, cuda::Cuda};
-use crate::edge::{Arg, Call};
 use crate::{process::Mutex, session::Session};
 use rustc_hash::FxHashMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
