@@ -17,7 +17,6 @@ mod dlsym;
 mod driver;
 mod edge;
 mod hooks;
-mod log;
 mod process;
 mod reuse;
 mod rows;

@@ -3,14 +3,13 @@
 use crate::account::{Device, Ledger, Meter, Reserves};
 use crate::driver::cuda::Cuda;
 use crate::hooks::{array::Arrays, graph::Graphs, vmm::Vmm};
-use crate::process::Global;
-use crate::process::Mutex;
+use crate::process::{Global, Mutex, forever, fork};
 use crate::{start::App, turns::Turns};
 use gpushare_protocol::segment::{Slot, Slots};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 /// Set once quotas are in force.
-pub static SESSION: Global<Session> = Global::new();
+static SESSION: Global<Session> = Global::new();
 
 /// Locks are taken in this order: a device's contexts or the launch of an allocating graph, a
 /// family's table, the ledger. Only the first two are held over a call that can wait for the GPU.
@@ -42,6 +41,15 @@ impl Session {
     #[inline]
     pub fn get() -> Option<&'static Self> {
         SESSION.get()
+    }
+
+    /// Makes this the session of the process, but of no child that it forks.
+    pub fn install(self) {
+        fn forget() {
+            SESSION.set(None);
+        }
+        fork::FORGET_SESSION.set(Some(&(forget as fn())));
+        SESSION.set(Some(forever(self)));
     }
 
     #[inline]

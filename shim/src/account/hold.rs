@@ -1,7 +1,8 @@
 //! Not growing into the room that is kept for a neighbour's restore, which could not be retried.
 
 use super::{Bid, Device};
-use crate::{log, session::Session};
+use crate::process::log;
+use crate::session::Session;
 use std::time::{Duration, Instant};
 
 /// A hold that the daemon has not renewed for this long is over, once a restore that was under way

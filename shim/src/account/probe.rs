@@ -4,7 +4,8 @@
 
 use super::{Bid, Device, meter::used_by};
 use crate::driver::types::NvmlProcess;
-use crate::{log, session::Session};
+use crate::process::log;
+use crate::session::Session;
 use gpushare_protocol::{PAGE, settings::LogLevel};
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -2,7 +2,8 @@
 
 use super::{Device, Purpose};
 use crate::driver::{Code, cuda};
-use crate::{log, session::Session};
+use crate::process::log;
+use crate::session::Session;
 use gpushare_protocol::segment::{Access, Stage};
 use gpushare_protocol::settings::{Human, LogLevel};
 use gpushare_protocol::text::ShellWord;

@@ -2,8 +2,10 @@
 
 use crate::arg::{Arg, Call, Word};
 use crate::driver::{Code, OK, cuda, types::Handle};
+use crate::process::log;
 use crate::reuse::{Block, Found, NOWHERE};
-use crate::{log, session::Session, travel::shared};
+use crate::session::Session;
+use crate::travel::shared;
 use std::ffi::c_void;
 
 // `CUpointer_attribute`

@@ -8,7 +8,8 @@ use crate::arg::Arg;
 use crate::driver::copying::{Copier, Copy3D};
 use crate::driver::types::{Handle, LEGACY, PER_THREAD};
 use crate::driver::{Code, cuda};
-use crate::{log, session::Session};
+use crate::process::log;
+use crate::session::Session;
 
 /// The form of a copy.
 #[derive(Clone, Copy)]

@@ -1,7 +1,6 @@
 //! Keeping `fork` and `exit` safe.
 
-use super::{APP, PROCESS};
-use crate::session::SESSION;
+use super::{Global, PROCESS};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
@@ -10,6 +9,12 @@ static PAUSES: AtomicU32 = AtomicU32::new(0);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 /// Threads that are in the driver on the shim's own account.
 static BUSY: AtomicU32 = AtomicU32::new(0);
+
+/// What a forked child calls to be rid of its parent's session. It must be async-signal-safe, and
+/// be set before there is a session.
+pub static FORGET_SESSION: Global<fn()> = Global::new();
+/// The same for its parent's app.
+pub static FORGET_APP: Global<fn()> = Global::new();
 
 /// Runs driver calls that the app did not ask for, unless it is forking or exiting. A child must
 /// not inherit a lock of NVML's that they hold, and the driver must not unload under them.
@@ -58,15 +63,9 @@ extern "C" fn resume() {
     PAUSES.fetch_sub(1, SeqCst);
 }
 
-/// The segment's mapping is not inherited. With the descriptor closed too, the child holds
-/// nothing of its parent's, whose bytes then come back when the parent dies.
 extern "C" fn in_child() {
-    if let Some(descriptor) = APP.get().and_then(|app| app.segment.descriptor()) {
-        // SAFETY: the `File` that owns it is leaked, and unreachable from here on.
-        unsafe { libc::close(descriptor) };
-    }
-    SESSION.set(None);
-    APP.set(None);
+    FORGET_SESSION.get().inspect(|forget| forget());
+    FORGET_APP.get().inspect(|forget| forget());
     PROCESS.set(None);
     PAUSES.store(0, SeqCst);
     BUSY.store(0, SeqCst);

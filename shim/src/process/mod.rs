@@ -4,6 +4,7 @@ pub mod environment;
 pub mod fork;
 mod inside;
 pub mod kin;
+pub mod log;
 pub mod signals;
 pub mod threads;
 
@@ -11,7 +12,6 @@ pub use inside::Inside;
 /// A bare futex. It has no global table to hang a forked child, and no poisoning to pay for.
 pub use rustix_futex_sync::Mutex;
 
-use crate::start::App;
 use rustc_hash::FxHashSet;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -64,8 +64,6 @@ pub struct Process {
 }
 
 static PROCESS: Global<Process> = Global::new();
-/// The app that this process has joined.
-pub static APP: Global<App> = Global::new();
 
 impl Process {
     pub fn get() -> &'static Self {
@@ -98,24 +96,4 @@ static AT_LOAD: extern "C" fn() = {
         environment::note();
     }
     at_load
-};
-
-/// Leaves the app as late as can be, since other libraries' destructors may still use the GPU. A
-/// handler that is installed from a destructor runs after all of them.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = {
-    unsafe extern "C" {
-        fn on_exit(handler: extern "C" fn(i32, usize), argument: usize) -> i32;
-    }
-    extern "C" fn leave(_: i32, _: usize) {
-        if let Some(app) = APP.get().filter(|app| app.pid == std::process::id()) {
-            app.segment.leave();
-        }
-    }
-    extern "C" fn at_exit() {
-        // SAFETY: the library is never unloaded. With `atexit`, its own destructors would run it.
-        APP.get().inspect(|_| _ = unsafe { on_exit(leave, 0) });
-    }
-    at_exit
 };

@@ -1,7 +1,6 @@
 //! Starting the shim's own threads.
 
-use super::{Inside, signals};
-use crate::log;
+use super::{Inside, log, signals};
 use gpushare_protocol::settings::LogLevel;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -23,8 +23,9 @@ pub use recall::Short;
 
 use crate::account::Device;
 use crate::driver::{Code, OK, cuda, mapping::Mapper, types::Handle};
-use crate::process::{Global, Mutex};
-use crate::{log, session::Session, start::App};
+use crate::process::{Global, Mutex, log};
+use crate::session::Session;
+use crate::start::App;
 use gpushare_protocol::MAX_GPUS;
 use gpushare_protocol::segment::Recycling;
 use gpushare_protocol::settings::Reuse;

@@ -6,7 +6,8 @@
 
 use crate::account::Device;
 use crate::driver::{OK, types::Handle};
-use crate::{log, session::Session};
+use crate::process::log;
+use crate::session::Session;
 use gpushare_protocol::segment::RECALL_PATIENCE;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;

@@ -2,9 +2,7 @@
 
 use super::{Failure, Outlook, moved};
 use crate::driver::{cuda, nvml::Nvml};
-use crate::log;
-use crate::process::Mutex;
-use crate::process::{APP, forever};
+use crate::process::{Global, Mutex, forever, fork, log};
 use gpushare_protocol::client::Connection;
 use gpushare_protocol::folder::{Folder, own_uid};
 use gpushare_protocol::message::{AppReply, AppRequest, Start};
@@ -20,6 +18,39 @@ use std::time::{Duration, Instant};
 const PATIENCE: Duration = Duration::from_secs(3);
 /// How long a silent daemon is then left alone, so that an app does not wait at every step.
 const SHUN: Duration = Duration::from_secs(10);
+
+/// The app that this process has joined.
+pub(super) static APP: Global<App> = Global::new();
+
+/// Leaves the app as late as can be, since other libraries' destructors may still use the GPU. A
+/// handler that is installed from a destructor runs after all of them.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(i32, usize), argument: usize) -> i32;
+    }
+    extern "C" fn leave(_: i32, _: usize) {
+        if let Some(app) = APP.get().filter(|app| app.pid == std::process::id()) {
+            app.segment.leave();
+        }
+    }
+    extern "C" fn at_exit() {
+        // SAFETY: the library is never unloaded. With `atexit`, its own destructors would run it.
+        APP.get().inspect(|_| _ = unsafe { on_exit(leave, 0) });
+    }
+    at_exit
+};
+
+/// Runs in a forked child. The segment's mapping is not inherited. With the descriptor closed too,
+/// the child holds nothing of its parent's, whose bytes then come back when the parent dies.
+fn forget() {
+    if let Some(descriptor) = APP.get().and_then(|app| app.segment.descriptor()) {
+        // SAFETY: the `File` that owns it is leaked, and unreachable from here on.
+        unsafe { libc::close(descriptor) };
+    }
+    APP.set(None);
+}
 
 pub struct App {
     pub name: AppName,
@@ -97,6 +128,7 @@ impl App {
             view: Mutex::default(),
             silent_since: Mutex::default(),
         });
+        fork::FORGET_APP.set(Some(&(forget as fn())));
         APP.set(Some(app));
         Ok(app)
     }

@@ -1,6 +1,6 @@
 //! The settings of a process in a container that has a share. They are the host's to choose.
 
-use crate::log;
+use crate::process::log;
 use gpushare_protocol::folder::Folder;
 use gpushare_protocol::settings::{BadSetting, Request, Settings, Variables};
 use gpushare_protocol::share::{SETTINGS, Share};

@@ -14,9 +14,8 @@ use crate::account::{Device, Meter};
 use crate::arg::Call;
 use crate::driver::cuda::{self, Card, Cuda};
 use crate::driver::{CUDA, Code, OK, nvml::Nvml};
-use crate::log;
-use crate::process::{self, Process, environment, forever};
-use crate::session::{SESSION, Session};
+use crate::process::{self, Process, environment, log};
+use crate::session::Session;
 use crate::travel::{Door, Travel};
 use crate::turns::Turns;
 use gpushare_protocol::settings::{BadSetting, Feature, LogLevel};
@@ -184,13 +183,7 @@ fn start(
 
     if outlook.quotas() {
         let meter = Meter::new(nvml.filter(|_| !disabled.has(Feature::Nvml)));
-        SESSION.set(Some(forever(open_session(
-            cuda,
-            app,
-            &cards,
-            meter,
-            !disabled.has(Feature::Turns),
-        )?)));
+        open_session(cuda, app, &cards, meter, !disabled.has(Feature::Turns))?.install();
     }
     outlook.fix();
     Ok(())

@@ -1,8 +1,8 @@
 //! What the processes of an app see after it has been moved, so that later ones agree with those
 //! that moved: each GPU stands where the one that it replaced would have stood.
 
-use super::Outlook;
-use crate::{driver::nvml::Nvml, process::APP};
+use super::{Outlook, app::APP};
+use crate::driver::nvml::Nvml;
 use gpushare_protocol::{segment::Layout, uuid::Uuid};
 
 fn node(nvml: &Nvml) -> Vec<Uuid> {

@@ -1,9 +1,8 @@
 //! How the node is to look to this process: read afresh until `cuInit`, and fixed from then on.
 
-use super::{App, Failure, visible};
+use super::{App, Failure, app::APP, visible};
 use crate::driver::{cuda, nvml::Nvml};
-use crate::log;
-use crate::process::{self, Global, Process, environment, forever};
+use crate::process::{self, Global, Process, environment, forever, log};
 use gpushare_protocol::folder::{Folder, own_uid};
 use gpushare_protocol::segment::{Quota, Segment};
 use gpushare_protocol::settings::{BadSetting, Feature, Reuse, Settings};
@@ -131,7 +130,7 @@ impl Outlook {
     }
 
     fn placed_view(&self, nvml: &Nvml, node: &[(u32, Uuid)]) -> Result<Vec<Uuid>, Failure> {
-        let joined = process::APP.get().and_then(App::view);
+        let joined = APP.get().and_then(App::view);
         match joined.or_else(|| self.view_of(&self.peek()?, node)) {
             Some(view) => Ok(view),
             None => {

@@ -2,7 +2,7 @@
 
 use super::{App, Failure, too_many_gpus};
 use crate::driver::{cuda::Card, nvml::Nvml};
-use crate::log;
+use crate::process::log;
 use gpushare_protocol::segment::Quota;
 use gpushare_protocol::settings::{Amount, BadSetting, Human, Request};
 use gpushare_protocol::uuid::Uuid;

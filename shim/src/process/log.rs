@@ -1,6 +1,6 @@
 //! Lines on stderr.
 
-use crate::process::{Process, signals};
+use super::{Process, signals};
 use gpushare_protocol::settings::LogLevel;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
