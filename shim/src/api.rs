@@ -1,8 +1,9 @@
 //! The functions behind `include/gpushare.h`.
 
+use crate::app::Outlook;
 use crate::arg::Arg;
 use crate::edge::guarded;
-use crate::{session::Session, start::Outlook};
+use crate::session::Session;
 
 const VERSION: i32 = 1;
 const OK: i32 = 0;

@@ -12,6 +12,7 @@
 
 mod account;
 mod api;
+mod app;
 mod arg;
 mod dlsym;
 mod driver;

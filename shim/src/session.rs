@@ -1,10 +1,11 @@
 //! What the shim knows about a process from `cuInit` on.
 
 use crate::account::{Device, Ledger, Meter, Reserves};
+use crate::app::App;
 use crate::driver::cuda::Cuda;
 use crate::hooks::{array::Arrays, graph::Graphs, vmm::Vmm};
 use crate::process::{Global, Mutex, forever, fork};
-use crate::{start::App, turns::Turns};
+use crate::turns::Turns;
 use gpushare_protocol::segment::{Slot, Slots};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 

@@ -4,11 +4,12 @@
 //! GPUs, which NCCL relies on.
 
 use super::report::Shown;
+use crate::app::Outlook;
 use crate::arg::{Arg, Call};
 use crate::driver::nvml::{INVALID_ARGUMENT, Nvml};
 use crate::driver::types::{Handle, NvmlMemory, NvmlMemoryV2};
 use crate::driver::{Code, OK};
-use crate::{session::Session, start::Outlook};
+use crate::session::Session;
 use gpushare_protocol::uuid::Uuid;
 
 /// Hooked only so that what NVML calls while it starts goes straight to the driver.

@@ -1,12 +1,13 @@
 //! NVML's lists of processes as the app sees them: only its own, under pids that it can use.
 
+use crate::app::Outlook;
 use crate::arg::{Arg, Call};
 use crate::driver::lists::{self, DETAIL_WORDS, Lists, Running, SAMPLE_WORDS, UTILIZATION_WORDS};
 use crate::driver::nvml::{INSUFFICIENT_SIZE, INVALID_ARGUMENT, NOT_FOUND, Nvml};
 use crate::driver::types::{DETAILS_V1, Handle, NvmlDetails, NvmlUtilizations, UTILIZATIONS_V1};
 use crate::driver::{Code, OK};
 use crate::process::kin;
-use crate::{session::Session, start::Outlook};
+use crate::session::Session;
 use gpushare_protocol::segment::{Segment, Slot};
 use gpushare_protocol::{settings::Request, uuid::Uuid};
 use std::sync::atomic::Ordering::Relaxed;

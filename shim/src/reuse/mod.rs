@@ -22,10 +22,10 @@ pub use heap::Block;
 pub use recall::Short;
 
 use crate::account::Device;
+use crate::app::App;
 use crate::driver::{Code, OK, cuda, mapping::Mapper, types::Handle};
 use crate::process::{Global, Mutex, log};
 use crate::session::Session;
-use crate::start::App;
 use gpushare_protocol::MAX_GPUS;
 use gpushare_protocol::segment::Recycling;
 use gpushare_protocol::settings::Reuse;

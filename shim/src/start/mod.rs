@@ -1,16 +1,9 @@
 //! Starting up: from settings to a session, at `cuInit`.
 
-mod app;
-mod contained;
-mod moved;
-mod outlook;
 mod quotas;
-mod visible;
-
-pub use app::App;
-pub use outlook::Outlook;
 
 use crate::account::{Device, Meter};
+use crate::app::{App, Failure, Outlook, moved, visible};
 use crate::arg::Call;
 use crate::driver::cuda::{self, Card, Cuda};
 use crate::driver::{CUDA, Code, OK, nvml::Nvml};
@@ -18,37 +11,11 @@ use crate::process::{self, Process, environment, log};
 use crate::session::Session;
 use crate::travel::{Door, Travel};
 use crate::turns::Turns;
-use gpushare_protocol::settings::{BadSetting, Feature, LogLevel};
+use gpushare_protocol::settings::{Feature, LogLevel};
 use gpushare_protocol::{MAX_GPUS, uuid::Uuid};
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
-
-/// Why a start failed: the code for the app and, unless the driver refused, a line for the user.
-pub struct Failure(Code, Option<String>);
-
-impl Failure {
-    fn new(code: Code, line: impl ToString) -> Self {
-        Self(code, Some(line.to_string()))
-    }
-
-    fn report(self) -> Code {
-        self.1.inspect(|line| log::once(line));
-        self.0
-    }
-}
-
-impl From<BadSetting> for Failure {
-    fn from(bad: BadSetting) -> Self {
-        Self::new(cuda::INVALID_VALUE, bad)
-    }
-}
-
-impl From<Code> for Failure {
-    fn from(code: Code) -> Self {
-        Self(code, None)
-    }
-}
 
 /// The answer of a hook whose function the driver does not supply.
 #[cold]

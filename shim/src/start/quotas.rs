@@ -1,6 +1,7 @@
 //! Turning a process's settings into its app's quotas, where nobody has set them yet.
 
-use super::{App, Failure, too_many_gpus};
+use super::too_many_gpus;
+use crate::app::{App, Failure};
 use crate::driver::{cuda::Card, nvml::Nvml};
 use crate::process::log;
 use gpushare_protocol::segment::Quota;

@@ -1,7 +1,7 @@
 //! Starting while the app is on the move: a process is in before a move begins, or waits.
 
+use crate::app::Outlook;
 use crate::process::log;
-use crate::start::Outlook;
 use gpushare_protocol::segment::{Goal, Segment};
 use gpushare_protocol::text::ShellWord;
 use std::time::{Duration, Instant};

@@ -1,6 +1,14 @@
 //! This process's membership of its app: the segment, and what it asks of the daemon.
 
-use super::{Failure, Outlook, moved};
+mod contained;
+mod failure;
+pub mod moved;
+mod outlook;
+pub mod visible;
+
+pub use failure::Failure;
+pub use outlook::Outlook;
+
 use crate::driver::{cuda, nvml::Nvml};
 use crate::process::{Global, Mutex, forever, fork, log};
 use gpushare_protocol::client::Connection;
@@ -20,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const SHUN: Duration = Duration::from_secs(10);
 
 /// The app that this process has joined.
-pub(super) static APP: Global<App> = Global::new();
+static APP: Global<App> = Global::new();
 
 /// Leaves the app as late as can be, since other libraries' destructors may still use the GPU. A
 /// handler that is installed from a destructor runs after all of them.
@@ -134,7 +142,7 @@ impl App {
     }
 
     /// Starts a process that has no `GPUSHARE_GPUS`, and sees `devices` in CUDA.
-    pub(super) fn register(
+    pub fn register(
         outlook: &Outlook,
         devices: &[Uuid],
         nvml: Option<&Nvml>,
@@ -149,10 +157,7 @@ impl App {
     }
 
     /// Starts a process that has `GPUSHARE_GPUS`, and gives the GPUs that it is to see.
-    pub(super) fn place(
-        outlook: &Outlook,
-        nvml: &Nvml,
-    ) -> Result<(&'static Self, Vec<Uuid>), Failure> {
+    pub fn place(outlook: &Outlook, nvml: &Nvml) -> Result<(&'static Self, Vec<Uuid>), Failure> {
         let node = nvml.listing().map_err(|code| {
             outlook.bad_gpus(format!(
                 "NVML lists no GPUs (error {code}); check `nvidia-smi`"
@@ -191,7 +196,7 @@ impl App {
     }
 
     /// The GPUs that this process has been given.
-    pub(super) fn view(&self) -> Option<Vec<Uuid>> {
+    fn view(&self) -> Option<Vec<Uuid>> {
         self.view.lock().clone()
     }
 

@@ -1,7 +1,7 @@
 //! What the processes of an app see after it has been moved, so that later ones agree with those
 //! that moved: each GPU stands where the one that it replaced would have stood.
 
-use super::{Outlook, app::APP};
+use super::{APP, Outlook};
 use crate::driver::nvml::Nvml;
 use gpushare_protocol::{segment::Layout, uuid::Uuid};
 

@@ -1,6 +1,6 @@
 //! How the node is to look to this process: read afresh until `cuInit`, and fixed from then on.
 
-use super::{App, Failure, app::APP, visible};
+use super::{APP, App, Failure, visible};
 use crate::driver::{cuda, nvml::Nvml};
 use crate::process::{self, Global, Process, environment, forever, log};
 use gpushare_protocol::folder::{Folder, own_uid};
@@ -39,7 +39,7 @@ impl Outlook {
     }
 
     /// The settings as they are now, with no view yet.
-    pub(super) fn read() -> Result<Self, BadSetting> {
+    pub fn read() -> Result<Self, BadSetting> {
         let variables = environment::variables();
         let folder = Folder::find(&variables);
         let mut settings = match variables.get::<Disabled>("GPUSHARE_DISABLE") {
@@ -63,7 +63,7 @@ impl Outlook {
     }
 
     /// Fixes the outlook, and tells the user of any setting that has no effect.
-    pub(super) fn fix(self) {
+    pub fn fix(self) {
         let (request, variables) = (&self.settings.request, environment::variables());
         for guess in variables.0.keys() {
             let is_typo = |name: &str| strsim::osa_distance(guess, name) == 1;
@@ -92,7 +92,7 @@ impl Outlook {
     }
 
     /// A failure to honour `GPUSHARE_GPUS`.
-    pub(super) fn bad_gpus(&self, problem: impl Into<String>) -> Failure {
+    pub fn bad_gpus(&self, problem: impl Into<String>) -> Failure {
         let choice = self
             .settings
             .request
