@@ -1,9 +1,8 @@
 //! What the shim knows about a process from `cuInit` on.
 
-use crate::account::{Device, Ledger, Meter, Reserves};
+use crate::account::{Arrays, Device, Graphs, Ledger, Meter, Reserves, Vmm};
 use crate::app::App;
 use crate::driver::cuda::Cuda;
-use crate::hooks::{array::Arrays, graph::Graphs, vmm::Vmm};
 use crate::process::{Global, Mutex, forever, fork};
 use crate::turns::Turns;
 use gpushare_protocol::segment::{Slot, Slots};

@@ -1,8 +1,7 @@
 //! One of the process's CUDA devices.
 
-use super::Fences;
+use super::{Contexts, Fences};
 use crate::driver::{cuda::Card, types::Handle};
-use crate::hooks::context::Contexts;
 use crate::{process::Mutex, turns::Flight};
 use gpushare_protocol::segment::{Claimant, Figures, Gpu, Segment, Slot, Slots};
 use gpushare_protocol::{settings::Human, uuid::Uuid};

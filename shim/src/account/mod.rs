@@ -5,9 +5,12 @@
 //! the bid and the app no longer fits, it undoes the call. `docs/accounting.md` has the rules for
 //! each kind of memory.
 
+mod arrays;
 mod bid;
+mod contexts;
 mod device;
 mod fences;
+mod graphs;
 mod hold;
 mod ledger;
 mod meter;
@@ -16,12 +19,17 @@ mod probe;
 mod refusal;
 mod reserves;
 mod table;
+mod vmm;
 mod watcher;
 
+pub use arrays::{Array, Arrays};
 pub use bid::{Bid, Need, Purpose, pages_for};
+pub use contexts::{Contexts, Created};
 pub use device::Device;
 pub use fences::Fences;
+pub use graphs::{Appetite, Graphs};
 pub use ledger::{Block, Kind, Ledger};
 pub use meter::Meter;
 pub use probe::Probe;
 pub use reserves::Reserves;
+pub use vmm::{Physical, Vmm};

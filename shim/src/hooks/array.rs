@@ -1,39 +1,17 @@
 //! Arrays and mipmapped arrays. Their layout is the driver's secret, so they are measured as
 //! contexts are, and their shape only gives the estimate.
 
-use crate::account::{Device, Need, Purpose, pages_for};
+use crate::account::{Array, Need, Purpose, pages_for};
 use crate::arg::{Arg, Call, Word};
 use crate::driver::types::{Array2D, Array3D, Handle};
 use crate::driver::{Code, OK};
-use crate::process::Mutex;
 use crate::session::Session;
 use gpushare_protocol::{PAGE, settings::MAX_SIZE};
-use rustc_hash::FxHashMap;
 
 /// With these flags the depth counts layers or faces, which a mipmap does not halve.
 const LAYERED_OR_CUBEMAP: u32 = 0x01 | 0x04;
 /// With these flags the array has no memory until some from `cuMemCreate` is mapped into it.
 const SPARSE_OR_DEFERRED: u32 = 0x40 | 0x80;
-
-#[derive(Clone, Copy)]
-struct Array {
-    ordinal: i32,
-    context: Handle,
-    estimate: u64,
-}
-
-#[derive(Default)]
-pub struct Arrays(Mutex<FxHashMap<Handle, Array>>);
-
-impl Arrays {
-    /// Forgets the arrays of destroyed contexts, and gives the sum of their estimates.
-    pub fn purge(&self, device: &Device, gone: &dyn Fn(Handle) -> bool) -> u64 {
-        let mut arrays = self.0.lock();
-        let gone =
-            arrays.extract_if(|_, array| array.ordinal == device.ordinal && gone(array.context));
-        gone.map(|(_, array)| array.estimate).sum()
-    }
-}
 
 /// The bits of one element. For video formats, and any newer than this list, the least there are.
 fn bits(format: i32, channels: u32) -> u64 {

@@ -1,39 +1,9 @@
 //! Counting graph captures. While there is one, the shim records no event behind a whole context.
 
 use crate::arg::Call;
-use crate::driver::types::{Handle, PER_THREAD, per_thread};
+use crate::driver::types::{Handle, per_thread};
 use crate::driver::{Code, OK};
-use crate::process::{Mutex, threads};
 use crate::session::Session;
-
-/// A stream, with the thread for the per-thread one.
-type StreamId = (Handle, usize);
-
-/// Where each capture began. It also ends with that stream, and with its context.
-#[derive(Default)]
-pub struct Origins(Mutex<Vec<Origin>>);
-
-struct Origin {
-    stream: StreamId,
-    /// The stream's context and device.
-    home: Option<(Handle, i32)>,
-}
-
-/// The legacy stream cannot be captured, so a null stream is the thread's own.
-fn id(stream: Handle) -> StreamId {
-    match per_thread(stream) {
-        PER_THREAD => (PER_THREAD, threads::own_id()),
-        stream => (stream, 0),
-    }
-}
-
-impl Origins {
-    fn take(&self, stream: Handle) -> Option<Origin> {
-        let mut all = self.0.lock();
-        let index = all.iter().position(|origin| origin.stream == id(stream))?;
-        Some(all.remove(index))
-    }
-}
 
 fn count_out(session: &Session, ended: usize) {
     if ended > 0 {
@@ -48,8 +18,7 @@ pub fn begin(session: &Session, stream: Handle, call: impl Call) -> Code {
     *session.turns.captures.write() += 1;
     let code = call();
     if code == OK {
-        let stream = id(stream);
-        session.turns.origins.0.lock().push(Origin { stream, home });
+        session.turns.origins.add(stream, home);
     } else {
         count_out(session, 1);
     }

@@ -1,40 +1,14 @@
 //! Contexts: their own cost, and the memory that goes when they do.
 
-use crate::account::{Device, Need, Probe, Purpose};
+use crate::account::{Contexts, Created, Device, Need, Probe, Purpose};
 use crate::arg::{Arg, Call};
 use crate::driver::{Code, OK, types::Handle};
 use crate::session::Session;
 use gpushare_protocol::PAGE;
-use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::atomic::Ordering::Relaxed;
 
 /// What a context is taken to cost until one has been measured, and wherever none can be.
 const ESTIMATE: u64 = 300 << 20;
-
-/// A device's contexts. Its lock is held over every call that makes or ends one, so that a handle
-/// is not reused, nor the primary context revived, before the books have caught up.
-#[derive(Default)]
-pub struct Contexts {
-    /// The primary context's cost, while it is active.
-    primary: Option<u64>,
-    created: FxHashMap<Handle, Created>,
-    /// They live on the primary context, which also owns what is allocated in them.
-    green: FxHashSet<Handle>,
-}
-
-impl Contexts {
-    /// Calls `visit` with each live context, which stays alive meanwhile.
-    pub fn each(&self, session: &Session, device: &Device, visit: impl Fn(Handle)) {
-        self.created.keys().copied().for_each(&visit);
-        session
-            .cuda
-            .within_primary(device.ordinal, || visit(session.cuda.current_context()));
-    }
-
-    pub fn has_green(&self) -> bool {
-        !self.green.is_empty()
-    }
-}
 
 /// The context with which memory will go that the calling thread has just taken on `device`. Any
 /// handle that the app has not created stands for the primary context, so most apps need not ask.
@@ -45,12 +19,6 @@ pub fn owner(session: &Session, device: &Device) -> Handle {
     } else {
         0
     }
-}
-
-struct Created {
-    cost: u64,
-    /// `cuCtxDetach` destroys it when this reaches zero.
-    attachments: u32,
 }
 
 /// Makes a context within the quota, and gives its cost. Of `flags`, the low three bits choose

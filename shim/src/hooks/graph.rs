@@ -2,49 +2,14 @@
 //! undone, so the shim uploads first, which takes the same memory and runs nothing.
 
 use super::pool::GROWTH;
-use crate::account::{Bid, Device, Need, Purpose};
+use crate::account::{Appetite, Bid, Device, Need, Purpose};
 use crate::arg::{Arg, Call};
 use crate::driver::types::{Handle, InstantiateParams};
 use crate::driver::{Code, OK, cuda::OUT_OF_MEMORY};
-use crate::process::Mutex;
 use crate::{reuse::Short, session::Session};
 use gpushare_protocol::settings::MAX_SIZE;
-use rustc_hash::FxHashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-/// What a graph allocates on one device. It needs something between the two, as its allocations
-/// may reuse each other's memory.
-struct Appetite {
-    device: &'static Device,
-    largest: u64,
-    sum: u64,
-}
-
-/// The executable graphs that have allocation nodes.
-#[derive(Default)]
-pub struct Graphs {
-    appetites: Mutex<FxHashMap<Handle, Arc<[Appetite]>>>,
-    in_use: AtomicBool,
-}
-
-impl Graphs {
-    fn set(&self, exec: Handle, appetites: Arc<[Appetite]>) {
-        if appetites.is_empty() {
-            self.appetites.lock().remove(&exec);
-        } else {
-            self.in_use.store(true, Relaxed);
-            self.appetites.lock().insert(exec, appetites);
-        }
-    }
-
-    #[inline]
-    fn get(&self, exec: Handle) -> Option<Arc<[Appetite]>> {
-        self.in_use
-            .load(Relaxed)
-            .then(|| self.appetites.lock().get(&exec).cloned())?
-    }
-}
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Whether the process has made a graph that allocates.
 #[inline(always)]

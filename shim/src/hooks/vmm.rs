@@ -1,63 +1,14 @@
 //! Virtual memory management. Memory from `cuMemCreate` lives until its last handle is released
 //! and its last mapping is gone, in either order, so each of those holds an `Arc` of it.
 
-use crate::account::{Device, Kind, Need, Purpose, pages_for};
+use crate::account::{Kind, Need, Physical, Purpose, pages_for};
 use crate::arg::{Arg, Call};
 use crate::driver::types::{ALLOCATION_PINNED, ArrayMapping, Placement};
 use crate::driver::{Code, OK};
-use crate::process::Mutex;
 use crate::{session::Session, travel::shared};
 use gpushare_protocol::PAGE;
-use rustc_hash::FxHashMap;
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-struct Physical {
-    session: &'static Session,
-    device: &'static Device,
-    bytes: u64,
-    /// Whether another process, an array or a multicast team may hold it too.
-    lent: AtomicBool,
-}
-
-impl Drop for Physical {
-    fn drop(&mut self) {
-        let mut ledger = self.session.ledger.lock();
-        if self.lent.load(Relaxed) {
-            ledger.hand_over(self.device, Kind::Counted, self.bytes);
-        } else {
-            ledger.shrink(self.device, Kind::Counted, self.bytes);
-        }
-    }
-}
-
-/// Imported handles are in neither table: their memory is charged to its owner.
-#[derive(Default)]
-struct State {
-    /// One entry for each reference to the handle.
-    handles: FxHashMap<u64, Vec<Arc<Physical>>>,
-    /// By address, with the length.
-    mappings: BTreeMap<u64, (u64, Arc<Physical>)>,
-}
-
-#[derive(Default)]
-pub struct Vmm(Mutex<State>);
-
-impl Vmm {
-    fn get(&self, handle: u64) -> Option<Arc<Physical>> {
-        self.0.lock().handles.get(&handle)?.last().cloned()
-    }
-
-    fn hold(&self, handle: u64, memory: Arc<Physical>) {
-        self.0
-            .lock()
-            .handles
-            .entry(handle)
-            .or_default()
-            .push(memory);
-    }
-}
+use std::sync::atomic::Ordering::Relaxed;
 
 pub fn create(
     session: &'static Session,

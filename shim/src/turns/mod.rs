@@ -10,6 +10,7 @@
 mod flight;
 mod gate;
 mod lengths;
+mod origins;
 mod pacer;
 mod rescue;
 
@@ -33,7 +34,7 @@ pub struct Turns {
     pacer: pacer::Pacer,
     /// At least as many as there are graph captures under way.
     pub captures: RwLock<u32>,
-    pub origins: crate::hooks::capture::Origins,
+    pub origins: origins::Origins,
 }
 
 impl Turns {
