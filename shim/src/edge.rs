@@ -134,7 +134,7 @@ macro_rules! hooks {
         };
     };
     (@bypass works $hook:ident) => {
-        $hook().found().filter(|_| !$crate::turns::are_taken())
+        $hook().found().filter(|_| !$crate::session::turns::are_taken())
     };
     (@bypass replays $hook:ident) => {
         hooks!(@bypass works $hook).filter(|_| !$crate::hooks::graph::may_allocate())

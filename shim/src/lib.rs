@@ -1,6 +1,6 @@
 //! `libgpushare.so`: holds an unmodified CUDA program to a VRAM quota, on the GPUs chosen for it.
 //!
-//! [`table`] declares every hook, [`hooks`] holds their logic, and [`account`] keeps the count.
+//! [`table`] declares every hook, [`hooks`] holds their logic, and [`session`] keeps the count.
 //! `docs/architecture.md` has the whole picture.
 
 #![warn(
@@ -10,7 +10,6 @@
     clippy::print_stderr
 )]
 
-mod account;
 mod api;
 mod app;
 mod arg;
@@ -19,10 +18,7 @@ mod driver;
 mod edge;
 mod hooks;
 mod process;
-mod reuse;
 mod rows;
 mod session;
 mod start;
 mod table;
-mod travel;
-mod turns;

@@ -13,7 +13,8 @@ use crate::hooks::{
     unseen, vmm, work,
 };
 use crate::rows::{Hook, Real, Rows};
-use crate::{start, travel::shared};
+use crate::session::travel::shared;
+use crate::start;
 use std::{convert::identity, ffi::c_void};
 
 /// A pointer that the shim only passes on.

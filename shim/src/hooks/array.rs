@@ -1,11 +1,11 @@
 //! Arrays and mipmapped arrays. Their layout is the driver's secret, so they are measured as
 //! contexts are, and their shape only gives the estimate.
 
-use crate::account::{Array, Need, Purpose, pages_for};
 use crate::arg::{Arg, Call, Word};
 use crate::driver::types::{Array2D, Array3D, Handle};
 use crate::driver::{Code, OK};
 use crate::session::Session;
+use crate::session::account::{Array, Need, Purpose, pages_for};
 use gpushare_protocol::{PAGE, settings::MAX_SIZE};
 
 /// With these flags the depth counts layers or faces, which a mipmap does not halve.

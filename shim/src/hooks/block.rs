@@ -3,9 +3,9 @@
 use crate::arg::{Arg, Call, Word};
 use crate::driver::{Code, OK, cuda, types::Handle};
 use crate::process::log;
-use crate::reuse::{Block, Found, NOWHERE};
 use crate::session::Session;
-use crate::travel::shared;
+use crate::session::reuse::{Block, Found, NOWHERE};
+use crate::session::travel::shared;
 use std::ffi::c_void;
 
 // `CUpointer_attribute`

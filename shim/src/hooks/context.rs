@@ -1,9 +1,9 @@
 //! Contexts: their own cost, and the memory that goes when they do.
 
-use crate::account::{Contexts, Created, Device, Need, Probe, Purpose};
 use crate::arg::{Arg, Call};
 use crate::driver::{Code, OK, types::Handle};
 use crate::session::Session;
+use crate::session::account::{Contexts, Created, Device, Need, Probe, Purpose};
 use gpushare_protocol::PAGE;
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -2,11 +2,12 @@
 //! undone, so the shim uploads first, which takes the same memory and runs nothing.
 
 use super::pool::GROWTH;
-use crate::account::{Appetite, Bid, Device, Need, Purpose};
 use crate::arg::{Arg, Call};
 use crate::driver::types::{Handle, InstantiateParams};
 use crate::driver::{Code, OK, cuda::OUT_OF_MEMORY};
-use crate::{reuse::Short, session::Session};
+use crate::session::Session;
+use crate::session::account::{Appetite, Bid, Device, Need, Purpose};
+use crate::session::reuse::Short;
 use gpushare_protocol::settings::MAX_SIZE;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

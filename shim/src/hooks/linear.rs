@@ -1,10 +1,10 @@
 //! Plain, pitched and managed allocations, and the frees of any pointer.
 
 use super::context;
-use crate::account::{Bid, Block, Device, Need, Purpose, pages_for};
 use crate::arg::{Arg, Call, Word};
 use crate::driver::{Code, OK, types::Handle};
 use crate::session::Session;
+use crate::session::account::{Bid, Block, Device, Need, Purpose, pages_for};
 use gpushare_protocol::settings::MAX_SIZE;
 use std::sync::atomic::Ordering::SeqCst;
 

@@ -1,11 +1,11 @@
 //! Stream-ordered allocation. A pool grows as it sees fit, so its size is read after each call.
 
 use super::linear;
-use crate::account::{Device, Need, Purpose};
 use crate::arg::{Arg, Call};
 use crate::driver::types::{ALLOCATION_MANAGED, Handle, Location, Placement};
 use crate::driver::{Code, OK};
 use crate::session::Session;
+use crate::session::account::{Device, Need, Purpose};
 use gpushare_protocol::settings::MAX_SIZE;
 
 /// The step in which pools are expected to grow.

@@ -1,9 +1,9 @@
 //! The sizes that CUDA reports: the quota passes for the card.
 
-use crate::account::Device;
 use crate::arg::{Arg, Call, Word};
 use crate::driver::{Code, OK};
 use crate::session::Session;
+use crate::session::account::Device;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Up to this many processes, each report asks the kernel whether the others still live.

@@ -1,11 +1,12 @@
 //! Virtual memory management. Memory from `cuMemCreate` lives until its last handle is released
 //! and its last mapping is gone, in either order, so each of those holds an `Arc` of it.
 
-use crate::account::{Kind, Need, Physical, Purpose, pages_for};
 use crate::arg::{Arg, Call};
 use crate::driver::types::{ALLOCATION_PINNED, ArrayMapping, Placement};
 use crate::driver::{Code, OK};
-use crate::{session::Session, travel::shared};
+use crate::session::Session;
+use crate::session::account::{Kind, Need, Physical, Purpose, pages_for};
+use crate::session::travel::shared;
 use gpushare_protocol::PAGE;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

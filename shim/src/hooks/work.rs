@@ -4,7 +4,8 @@ use super::{crossing, graph, pool};
 use crate::arg::{Arg, Call};
 use crate::driver::Code;
 use crate::driver::types::{Handle, LaunchConfig, LaunchParams};
-use crate::{session::Session, turns::Shape};
+use crate::session::Session;
+use crate::session::turns::Shape;
 
 pub type Real<'a> = &'a dyn Fn() -> Code;
 

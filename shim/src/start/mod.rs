@@ -2,15 +2,15 @@
 
 mod quotas;
 
-use crate::account::{Device, Meter};
 use crate::app::{App, Failure, Outlook, moved, visible};
 use crate::arg::Call;
 use crate::driver::cuda::{self, Card, Cuda};
 use crate::driver::{CUDA, Code, OK, nvml::Nvml};
 use crate::process::{self, Process, environment, log};
 use crate::session::Session;
-use crate::travel::{Door, Travel};
-use crate::turns::Turns;
+use crate::session::account::{Device, Meter};
+use crate::session::travel::{Door, Travel};
+use crate::session::turns::Turns;
 use gpushare_protocol::settings::{Feature, LogLevel};
 use gpushare_protocol::{MAX_GPUS, uuid::Uuid};
 
@@ -239,7 +239,7 @@ fn open_session(
         ledger: Default::default(),
         frees_begun: Default::default(),
         reserves: Default::default(),
-        reuse: crate::reuse::Cache::new(app),
+        reuse: crate::session::reuse::Cache::new(app),
         arrays: Default::default(),
         vmm: Default::default(),
         graphs: Default::default(),

@@ -3,8 +3,8 @@
 use super::Device;
 use crate::arg::Call;
 use crate::driver::{Code, OK, check, cuda};
-use crate::reuse::Short;
 use crate::session::Session;
+use crate::session::reuse::Short;
 use gpushare_protocol::segment::{Access, Figures};
 use gpushare_protocol::{PAGE, settings::MAX_SIZE};
 use std::cell::Cell;

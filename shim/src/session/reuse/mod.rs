@@ -21,11 +21,11 @@ mod supply;
 pub use heap::Block;
 pub use recall::Short;
 
-use crate::account::Device;
 use crate::app::App;
 use crate::driver::{Code, OK, cuda, mapping::Mapper, types::Handle};
 use crate::process::{Global, Mutex, log};
 use crate::session::Session;
+use crate::session::account::Device;
 use gpushare_protocol::MAX_GPUS;
 use gpushare_protocol::segment::Recycling;
 use gpushare_protocol::settings::Reuse;

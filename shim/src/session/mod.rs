@@ -1,12 +1,19 @@
 //! What the shim knows about a process from `cuInit` on.
+//!
+//! Its four parts each add methods to [`Session`], and call each other's.
 
-use crate::account::{Arrays, Device, Graphs, Ledger, Meter, Reserves, Vmm};
+pub mod account;
+pub mod reuse;
+pub mod travel;
+pub mod turns;
+
 use crate::app::App;
 use crate::driver::cuda::Cuda;
 use crate::process::{Global, Mutex, forever, fork};
-use crate::turns::Turns;
+use account::{Arrays, Device, Graphs, Ledger, Meter, Reserves, Vmm};
 use gpushare_protocol::segment::{Slot, Slots};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use turns::Turns;
 
 /// Set once quotas are in force.
 static SESSION: Global<Session> = Global::new();
@@ -29,12 +36,12 @@ pub struct Session {
     /// NVML's figure may be lower than the ledger for no lasting reason.
     pub frees_begun: AtomicU64,
     pub reserves: Reserves,
-    pub reuse: crate::reuse::Cache,
+    pub reuse: reuse::Cache,
     pub arrays: Arrays,
     pub vmm: Vmm,
     pub graphs: Graphs,
     pub turns: Turns,
-    pub travel: crate::travel::Travel,
+    pub travel: travel::Travel,
 }
 
 impl Session {

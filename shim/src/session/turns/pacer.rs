@@ -2,10 +2,10 @@
 
 use super::flight::{BACKLOG, Flight, LaneId};
 use super::{Micros, Shape};
-use crate::account::Device;
 use crate::driver::OK;
 use crate::process::{Mutex, fork, threads};
 use crate::session::Session;
+use crate::session::account::Device;
 use gpushare_protocol::segment::{Activity, Change};
 use rustix_futex_sync::Condvar;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};

@@ -2,11 +2,11 @@
 
 use super::flight::{Flight, LaneId, Queue, Submission};
 use super::{Micros, Shape, rescue::Rescue};
-use crate::account::Device;
 use crate::driver::types::{Handle, PER_THREAD};
 use crate::driver::{Code, OK};
 use crate::process::{log, threads};
 use crate::session::Session;
+use crate::session::account::Device;
 use gpushare_protocol::segment::{LEASE, Turn};
 use gpushare_protocol::settings::LogLevel;
 use std::sync::atomic::Ordering::Relaxed;

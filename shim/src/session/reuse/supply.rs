@@ -2,10 +2,10 @@
 
 use super::heap::{self, Heap};
 use super::{Heaps, Short};
-use crate::account::{Bid, Device, Kind, Purpose};
 use crate::driver::{Code, OK, cuda, mapping::Mapper, types::Handle};
 use crate::process::log;
 use crate::session::Session;
+use crate::session::account::{Bid, Device, Kind, Purpose};
 use gpushare_protocol::segment::Access;
 use gpushare_protocol::{MAX_GPUS, PAGE, settings::Reuse};
 use std::cell::Cell;

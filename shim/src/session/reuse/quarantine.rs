@@ -4,10 +4,10 @@
 //! kernel or copy can reach a block too. Frees are numbered, and a fence clears all before it. So
 //! where none can be recorded, as during a graph capture, a later one will do.
 
-use crate::account::Device;
 use crate::driver::{OK, types::Handle};
 use crate::process::log;
 use crate::session::Session;
+use crate::session::account::Device;
 use gpushare_protocol::segment::RECALL_PATIENCE;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;

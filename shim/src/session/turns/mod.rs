@@ -17,7 +17,7 @@ mod rescue;
 pub use flight::Flight;
 pub use lengths::Shape;
 
-use crate::account::Device;
+use crate::session::account::Device;
 use crate::{process::forever, session::Session};
 use gpushare_protocol::segment::Signal;
 use rustix_futex_sync::RwLock;

@@ -1,8 +1,8 @@
 //! The thread that gives cached memory back while the program makes no call.
 
-use crate::account::Device;
 use crate::process::{fork, threads};
 use crate::session::Session;
+use crate::session::account::Device;
 use gpushare_protocol::{segment::Access, settings::Reuse};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;

@@ -9,11 +9,11 @@ pub mod shared;
 
 pub use door::Door;
 
-use crate::account::Kind;
 use crate::driver::cuda::{Card, INVALID_VALUE, OUT_OF_MEMORY};
 use crate::driver::{Code, OK};
 use crate::process::{Mutex, fork};
 use crate::session::Session;
+use crate::session::account::Kind;
 use gpushare_protocol::segment::{Baggage, Goal, Order, Stage};
 use gpushare_protocol::uuid::Uuid;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};

@@ -2,7 +2,8 @@
 
 use super::{Contexts, Fences};
 use crate::driver::{cuda::Card, types::Handle};
-use crate::{process::Mutex, turns::Flight};
+use crate::process::Mutex;
+use crate::session::turns::Flight;
 use gpushare_protocol::segment::{Claimant, Figures, Gpu, Segment, Slot, Slots};
 use gpushare_protocol::{settings::Human, uuid::Uuid};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst, fence};

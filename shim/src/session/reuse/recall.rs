@@ -1,9 +1,9 @@
 //! Getting cached memory back for a request that has found no room: this process's own, that of
 //! the app's other processes, and that of other apps. The asker need not use reuse itself.
 
-use crate::account::Device;
 use crate::driver::{Code, cuda};
 use crate::session::Session;
+use crate::session::account::Device;
 use gpushare_protocol::segment::{RECALL_PATIENCE, Segment, Slot};
 use std::cell::Cell;
 use std::time::{Duration, Instant};
