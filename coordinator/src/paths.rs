@@ -5,6 +5,9 @@ use gpushare_protocol::{settings::Variables, text::unwrap};
 use std::path::{Path, PathBuf};
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
 
+/// Where runtimes find the shares. Not in `/var/run/cdi`, which a reboot empties.
+pub const CDI_SPEC: &str = "/etc/cdi/gpushare.json";
+
 /// The path that a variable gives, made absolute.
 fn variable(name: &str) -> Option<PathBuf> {
     let value = std::env::var_os(name)?;

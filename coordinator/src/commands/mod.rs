@@ -16,12 +16,8 @@ mod table;
 mod top;
 mod unpack;
 
-pub use container::{Container, spoil_substitution};
-pub use doctor::Doctor;
-pub use manual::completions::Completions;
 #[cfg(test)]
 pub use status::render as render_status;
-pub use top::Top;
 
 use crate::cli::{Command, DaemonAction, Target};
 use crate::control::{Op, Reply};

@@ -2,13 +2,11 @@
 
 use super::shelf::{Mount, Shelf};
 use crate::failure::{Failure, cannot, print};
-use crate::replace;
+use crate::{paths::CDI_SPEC, replace};
 use gpushare_protocol::name::AppName;
 use serde_json::{Value, json};
 use std::{fs, io, path::Path};
 
-/// Not `/var/run/cdi`, which a reboot empties.
-pub const USUAL: &str = "/etc/cdi/gpushare.json";
 const KIND: &str = "gpushare.local/share";
 /// The oldest in which a device's name may start with a digit, and the newest that podman 4.3 reads.
 const VERSION: &str = "0.5.0";
@@ -53,7 +51,7 @@ pub fn write(shelf: &Shelf, names: &[AppName], output: &Path) -> Result<(), Fail
 
 /// Takes a removed share out of the usual spec, if it is there.
 pub fn drop_device(shelf: &Shelf, name: &AppName) -> io::Result<()> {
-    let found = fs::read(USUAL).ok();
+    let found = fs::read(CDI_SPEC).ok();
     let mut spec: Value =
         (found.and_then(|bytes| serde_json::from_slice(&bytes).ok())).unwrap_or_default();
     let gone = entry(shelf, name);
@@ -64,7 +62,7 @@ pub fn drop_device(shelf: &Shelf, name: &AppName) -> io::Result<()> {
     devices.retain(|device| *device != gone);
     // A spec without devices is not valid.
     match devices.is_empty() {
-        true => fs::remove_file(USUAL),
-        false => replace::public(Path::new(USUAL), format!("{spec:#}\n").as_bytes()),
+        true => fs::remove_file(CDI_SPEC),
+        false => replace::public(Path::new(CDI_SPEC), format!("{spec:#}\n").as_bytes()),
     }
 }

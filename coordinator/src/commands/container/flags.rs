@@ -1,9 +1,8 @@
 //! A share's mounts, as each kind of runtime takes them.
 
 use super::shelf::Mount;
-use crate::failure::{print, say};
+use crate::failure::say;
 use gpushare_protocol::name::AppName;
-use rustix::fs::{FileType, fstat};
 use serde_json::{Value, json};
 
 /// Unlike `--volume`, `--mount` fails where a share has gone, and makes no folder in its place.
@@ -50,19 +49,4 @@ pub fn for_compose(mounts: &[Mount]) -> String {
         )
     });
     format!("volumes:\n{}", String::from_iter(entries))
-}
-
-/// A shell goes on after a failed `$(gpushare container args …)`, and the container would start
-/// with no limit. So that command's failure leaves a flag in the pipe that every runtime refuses.
-pub fn spoil_substitution() {
-    let words = Vec::from_iter(std::env::args_os().skip(1));
-    let is_pipe = |found: rustix::fs::Stat| FileType::from_raw_mode(found.st_mode).is_fifo();
-    if words.iter().take(2).eq(["container", "args"])
-        && !words
-            .iter()
-            .any(|word| word == "--json" || word == "--compose")
-        && fstat(std::io::stdout()).is_ok_and(is_pipe)
-    {
-        let _ = print("--gpushare-container-args-failed\n");
-    }
 }

@@ -1,14 +1,11 @@
 //! `container`: making shares, and telling runtimes how to mount them.
 
 mod cdi;
-mod cli;
 mod flags;
 mod shelf;
 
-pub use cli::Container;
-pub use flags::spoil_substitution;
-
 use super::{preload, table::Columns};
+use crate::cli::{Container, spoil_substitution};
 use crate::control::{Op, Reply};
 use crate::failure::{Failure, cannot, print, say};
 use crate::share::{ShareOp, mounts::Source, write_settings};
@@ -224,7 +221,7 @@ fn remove(folder: &Folder, name: &AppName) -> Result<(), Failure> {
     if let Err(error) = cdi::drop_device(&shelf, name) {
         say(format!(
             "{} still lists it ({error}); write the spec again",
-            cdi::USUAL
+            paths::CDI_SPEC
         ));
     }
     print(format!("removed the share {name}\n"))

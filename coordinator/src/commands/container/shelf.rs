@@ -1,7 +1,7 @@
 //! A user's shares on the disk. They lie with the stored state, since containers and CDI specs
 //! name their paths and outlast a reboot.
 
-use super::cli::share_name;
+use crate::cli::share_name;
 use crate::commands::preload::{self, LIBRARY};
 use crate::{failure::cannot, paths, replace};
 use gpushare_protocol::folder::{Folder, SYSTEM, own_uid};

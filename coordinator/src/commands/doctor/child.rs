@@ -1,6 +1,6 @@
 //! Running a probe in a child that may hang or crash, and that cannot outlive the doctor.
 
-use super::probe::Probe;
+use crate::cli::Probe;
 use crate::commands::{deadline::within, preload};
 use clap::ValueEnum;
 use gpushare_protocol::settings::Variables;

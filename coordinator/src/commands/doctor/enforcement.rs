@@ -6,8 +6,9 @@
 use super::child::{Child, Outcome};
 use super::daemon::Daemon;
 use super::findings::{Check, Finding};
-use super::probe::{Gpu, Machine, Probe, SMALL, Trial};
+use super::probe::{Gpu, Machine, SMALL, Trial};
 use super::setup::{HUNG_DRIVER, SEE_NVIDIA_SMI};
+use crate::cli::Probe;
 use gpushare_policy::Mode;
 use gpushare_protocol::settings::{GpuRef, Human};
 use std::{cmp::Reverse, path::Path, time::Duration};

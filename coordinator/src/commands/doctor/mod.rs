@@ -13,34 +13,10 @@ mod probe;
 mod setup;
 
 use super::deadline::within;
+use crate::cli::Doctor;
 use crate::failure::Failure;
 use findings::{Check, Finding, Report};
-use gpushare_protocol::settings::GpuRef;
 use std::{process::ExitCode, time::Duration};
-
-#[derive(clap::Args)]
-pub struct Doctor {
-    /// Print JSON, for scripts
-    #[arg(long)]
-    json: bool,
-    /// Try the quota on this GPU; by default, on the one with the most room
-    #[arg(long)]
-    gpu: Option<GpuRef>,
-    /// How long the driver or the daemon may take over one step
-    #[arg(long, value_name = "SECONDS", default_value_t = 15)]
-    #[arg(value_parser = clap::value_parser!(u64).range(1..=3600))]
-    timeout: u64,
-    /// This process is one of the doctor's children.
-    #[arg(long, hide = true)]
-    probe: Option<probe::Probe>,
-}
-
-impl Doctor {
-    /// Whether this process is to be limited by the library, like any app.
-    pub fn is_patient(&self) -> bool {
-        self.probe == Some(probe::Probe::Limited)
-    }
-}
 
 pub fn doctor(options: Doctor) -> Result<ExitCode, Failure> {
     if let Some(probe) = options.probe {

@@ -1,6 +1,7 @@
 //! What the doctor's children do. They report what happened, and judge nothing.
 
 use super::child::ANSWER;
+use crate::cli::Probe;
 use crate::driver::Session;
 use crate::failure::{Failure, print};
 use gpushare_policy::{Card, report::OutsideProcess};
@@ -11,17 +12,6 @@ use std::ffi::{CStr, c_char, c_void};
 
 /// The allocation that must work.
 pub const SMALL: u64 = 8 * PAGE;
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Probe {
-    /// Gives a [`Machine`], or why there is none.
-    Driver,
-    /// Gives [`Loaded`].
-    Library,
-    /// These give a [`Trial`]: on the driver alone, and under `GPUSHARE_MEMORY`.
-    Bare,
-    Limited,
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct Machine {

@@ -2,7 +2,8 @@
 
 use super::child::{Child, Outcome};
 use super::findings::{Check, Finding, Report, counted};
-use super::probe::{Loaded, Machine, Probe};
+use super::probe::{Loaded, Machine};
+use crate::cli::Probe;
 use crate::commands::preload;
 use gpushare_protocol::folder::Folder;
 use gpushare_protocol::settings::{Disabled, Feature, Settings, Variables};

@@ -1,30 +1,16 @@
 //! `completions`: a script for a shell, which asks the daemon for the names of apps and GPUs.
 
+use crate::cli::{Completions, Names};
 use crate::failure::{Failure, print};
 use crate::{client, commands::deadline::within, paths, users};
 use clap::builder::PossibleValuesParser;
-use clap::{Arg, Args, Command, CommandFactory, ValueEnum, ValueHint};
+use clap::{Arg, Command, CommandFactory, ValueHint};
 use clap_complete::Shell;
 use gpushare_protocol::text::ShellWord;
 use std::time::Duration;
 
 /// The shell is frozen for as long as it waits.
 const PATIENCE: Duration = Duration::from_secs(2);
-
-#[derive(Args)]
-pub struct Completions {
-    /// The shell that will read the script
-    shell: Shell,
-    /// Print these names in place of the script, which asks for them.
-    #[arg(long, hide = true)]
-    list: Option<Names>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Names {
-    Apps,
-    Gpus,
-}
 
 /// Stand in the grammar for the names, until the script is written.
 const APPS: &str = "@apps@";

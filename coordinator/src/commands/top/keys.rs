@@ -1,7 +1,8 @@
 //! What each key does.
 
-use super::rows::{Sort, Who};
+use super::rows::Who;
 use super::view::{Page, Prompt, View};
+use crate::cli::Sort;
 use clap::ValueEnum;
 use gpushare_policy::Change;
 use gpushare_protocol::settings::{Amount, Priority, Request, Weight};

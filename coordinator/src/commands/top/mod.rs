@@ -15,13 +15,13 @@ mod tables;
 mod terminal;
 mod view;
 
+use crate::cli::Top;
 use crate::failure::{Failure, print};
 use crate::{client, paths};
 use feed::Reading;
 use keys::Effect;
 use look::Look;
 use ratatui::crossterm::event::{Event, KeyEventKind};
-use rows::Sort;
 use std::io::{self, IsTerminal};
 use std::sync::mpsc::channel;
 use std::{env, thread, time::Duration};
@@ -30,32 +30,6 @@ use view::View;
 
 /// How often the screen is looked after when nothing happens.
 const TICK: Duration = Duration::from_millis(500);
-
-#[derive(clap::Args)]
-pub struct Top {
-    /// Print one snapshot, as when the output is no terminal
-    #[arg(long)]
-    once: bool,
-    /// Print one snapshot as JSON, the same as that of `status`
-    #[arg(long)]
-    json: bool,
-    /// The order of the apps
-    #[arg(long, value_name = "BY", default_value = "gpu")]
-    sort: Sort,
-    /// The time between readings
-    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
-    interval: Duration,
-    /// Draw with ASCII only, as when the locale is not UTF-8
-    #[arg(long)]
-    ascii: bool,
-}
-
-fn interval(text: &str) -> Result<Duration, &'static str> {
-    match text.parse() {
-        Ok(seconds @ 0.1..=3600.0) => Ok(Duration::from_secs_f64(seconds)),
-        _ => Err("write a number of seconds from 0.1 to 3600"),
-    }
-}
 
 enum Message {
     Input(Event),

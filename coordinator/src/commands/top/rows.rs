@@ -1,6 +1,7 @@
 //! The list under the GPUs: a row for each app on each of its GPUs, and for each outside process.
 
 use super::feed::Reading;
+use crate::cli::Sort;
 use crate::commands::{process::Process, status::words};
 use crate::control::Status;
 use gpushare_policy::AppId;
@@ -8,16 +9,6 @@ use gpushare_policy::insight::Division;
 use gpushare_policy::report::{AppReport, AppState, BindingReport, BindingState, GpuReport};
 use gpushare_protocol::{settings::Weight, uuid::Uuid};
 use std::cmp::Ordering;
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Sort {
-    Gpu,
-    Memory,
-    Time,
-    Wait,
-    Weight,
-    Name,
-}
 
 /// What a row stands for. It stays the same from one reading to the next.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]

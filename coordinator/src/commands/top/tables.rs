@@ -2,8 +2,9 @@
 
 use super::columns::{Column, Table, cell};
 use super::look::{BOLD, DIM, Look, PLAIN, percent, size};
-use super::rows::{Row, Sort};
+use super::rows::Row;
 use super::view::View;
+use crate::cli::Sort;
 use crate::control::Status;
 use gpushare_policy::insight::Division;
 use gpushare_policy::report::{GpuReport, GpuState};

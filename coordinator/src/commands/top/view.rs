@@ -1,7 +1,8 @@
 //! What is being looked at, and how.
 
-use super::rows::{self, Row, Sort, Who};
+use super::rows::{self, Row, Who};
 use super::{feed::Reading, keys::Setting, look::Look};
+use crate::cli::Sort;
 use crate::control::Status;
 use gpushare_policy::{AppId, insight::History};
 use gpushare_protocol::uuid::Uuid;

@@ -1,8 +1,10 @@
 //! The grammar of `gpushare container`.
 
-use crate::cli::Flags;
+use super::Flags;
+use crate::{failure::print, paths};
 use clap::Subcommand;
 use gpushare_protocol::name::AppName;
+use rustix::fs::{FileType, fstat};
 use std::path::PathBuf;
 
 #[derive(Subcommand)]
@@ -40,7 +42,7 @@ pub enum Container {
         #[command(flatten)]
         settings: Flags,
         /// Where to write it; - prints it
-        #[arg(long, value_name = "FILE", default_value = super::cdi::USUAL)]
+        #[arg(long, value_name = "FILE", default_value = paths::CDI_SPEC)]
         output: PathBuf,
     },
     /// Show your shares
@@ -80,5 +82,20 @@ fn library_path(text: &str) -> Result<String, String> {
     match !text.is_empty() && !text.contains(|c: char| c.is_whitespace() || ":#".contains(c)) {
         true => Ok(text.into()),
         false => Err("the loader takes no space, `:` or `#` in a path; give one library".into()),
+    }
+}
+
+/// A shell goes on after a failed `$(gpushare container args …)`, and the container would start
+/// with no limit. So that command's failure leaves a flag in the pipe that every runtime refuses.
+pub fn spoil_substitution() {
+    let words = Vec::from_iter(std::env::args_os().skip(1));
+    let is_pipe = |found: rustix::fs::Stat| FileType::from_raw_mode(found.st_mode).is_fifo();
+    if words.iter().take(2).eq(["container", "args"])
+        && !words
+            .iter()
+            .any(|word| word == "--json" || word == "--compose")
+        && fstat(std::io::stdout()).is_ok_and(is_pipe)
+    {
+        let _ = print("--gpushare-container-args-failed\n");
     }
 }

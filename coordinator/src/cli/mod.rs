@@ -1,5 +1,15 @@
 //! The command line's grammar.
 
+mod completions;
+mod container;
+mod doctor;
+mod top;
+
+pub use completions::{Completions, Names};
+pub use container::{Container, share_name, spoil_substitution};
+pub use doctor::{Doctor, Probe};
+pub use top::{Sort, Top};
+
 use crate::{failure::NOT_STARTED, users};
 use clap::{Args, Parser, Subcommand};
 use gpushare_policy::{AppId, Mode};
@@ -39,7 +49,7 @@ pub enum Command {
     Metrics(crate::metrics::Options),
     /// Watch the GPUs and their apps live, and change quotas and weights by key
     #[command(after_help = "Examples:\n  gpushare top\n  gpushare top --sort memory | head")]
-    Top(crate::commands::Top),
+    Top(Top),
     /// Change an app's settings, now and for its next start, or a user's limit
     #[command(
         after_help = "Examples:\n  gpushare set train --memory 12G\n  gpushare set --user alice --memory 40G"
@@ -155,7 +165,7 @@ pub enum Command {
         subcommand,
         after_help = "Example:\n  gpushare container args --name web --memory 4G"
     )]
-    Container(crate::commands::Container),
+    Container(Container),
     /// Print the path of libgpushare.so
     #[command(
         after_help = "Example:\n  GPUSHARE_MEMORY=8G LD_PRELOAD=$(gpushare lib-path) python app.py"
@@ -163,12 +173,12 @@ pub enum Command {
     LibPath,
     /// Check that gpushare works here, and say what to do where it does not
     #[command(after_help = "Examples:\n  gpushare doctor\n  gpushare doctor --json --gpu 1")]
-    Doctor(crate::commands::Doctor),
+    Doctor(Doctor),
     /// Print the script that makes a shell complete commands, flags, apps and GPUs
     #[command(
         after_help = "Examples:\n  source <(gpushare completions bash)\n  gpushare completions fish > ~/.config/fish/completions/gpushare.fish"
     )]
-    Completions(crate::commands::Completions),
+    Completions(Completions),
     /// Print the manual page, as roff
     #[command(after_help = "Example:\n  gpushare man | man -l -")]
     Man,
@@ -289,7 +299,7 @@ pub fn parse() -> Command {
             .lines()
             .for_each(|line| eprintln!("{}", Plain(line))),
     }
-    crate::commands::spoil_substitution();
+    spoil_substitution();
     let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
     std::process::exit(if is_run {
         NOT_STARTED.into()
