@@ -1,10 +1,11 @@
 //! What the shim and the coordinator agree on: the grammar of settings, the messages on the
-//! daemon's socket, and the segment that an app's processes share.
+//! daemon's socket, the segment that an app's processes share, and how NVML lists processes.
 
 pub mod client;
 pub mod folder;
 pub mod message;
 pub mod name;
+pub mod nvml;
 pub mod segment;
 pub mod settings;
 pub mod share;

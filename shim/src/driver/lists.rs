@@ -4,7 +4,8 @@
 
 use super::nvml::{FUNCTION_NOT_FOUND, INSUFFICIENT_SIZE};
 use super::types::{DETAILS_V1, Handle, NvmlDetails, NvmlUtilizations, UTILIZATIONS_V1};
-use super::{Code, NVML, check, functions};
+use super::{Code, NVML, functions};
+use gpushare_protocol::nvml::{self, whole};
 use once_cell::race::OnceBool;
 
 /// The words of an `nvmlProcessInfo_v1_t`, `nvmlProcessInfo_v2_t`, `nvmlProcessDetail_v1_t`,
@@ -14,6 +15,10 @@ pub const PROCESS_V2_WORDS: usize = 3;
 pub const DETAIL_WORDS: usize = 4;
 pub const SAMPLE_WORDS: usize = 4;
 pub const UTILIZATION_WORDS: usize = 5;
+
+// The shim's constants are the ones that are checked against NVIDIA's header.
+const _: () = assert!(nvml::V2_WORDS == PROCESS_V2_WORDS);
+const _: () = assert!(nvml::INSUFFICIENT_SIZE == INSUFFICIENT_SIZE);
 
 functions! {
     Lists in NVML, else FUNCTION_NOT_FOUND;
@@ -34,35 +39,15 @@ functions! {
 /// One of the nine `…RunningProcesses` functions.
 pub type Running = fn(&Lists, Handle, &mut u32, *mut u64) -> Code;
 
-/// The words of an entry in a `_v3` list. Early releases of driver 535 have one more, which later
-/// went to the detail list. The first call takes the loader's lock.
+/// The words of an entry in a `_v3` list. The first call takes the loader's lock.
 pub fn process_v3_words() -> usize {
-    static IS_WIDE: OnceBool = OnceBool::new();
-    let is_wide = IS_WIDE.get_or_init(|| {
-        NVML.symbol(c"nvmlDeviceGetConfComputeMemSizeInfo")
-            .is_some()
-            && NVML
-                .symbol(c"nvmlDeviceGetRunningProcessDetailList")
-                .is_none()
-    });
-    PROCESS_V2_WORDS + usize::from(is_wide)
-}
-
-/// Asks with more room until the list fits.
-pub fn whole(words: usize, ask: &dyn Fn(&mut u32, *mut u64) -> Code) -> Result<Vec<u64>, Code> {
-    let mut room = 128;
-    for _ in 0..4 {
-        // With a word to spare in each, a driver whose entries are wider overruns nothing.
-        let mut list = vec![0; room as usize * (words + 1)];
-        let mut count = room;
-        let code = ask(&mut count, list.as_mut_ptr());
-        if code != INSUFFICIENT_SIZE {
-            list.truncate(count.min(room) as usize * words);
-            return check(code).map(|()| list);
-        }
-        room = count.clamp(room, 1 << 16) * 2;
-    }
-    Err(INSUFFICIENT_SIZE)
+    static HAS_CONF_COMPUTE: OnceBool = OnceBool::new();
+    static HAS_DETAIL_LIST: OnceBool = OnceBool::new();
+    let has = |known: &OnceBool, name| known.get_or_init(|| NVML.symbol(name).is_some());
+    nvml::v3_words(
+        has(&HAS_CONF_COMPUTE, c"nvmlDeviceGetConfComputeMemSizeInfo"),
+        has(&HAS_DETAIL_LIST, c"nvmlDeviceGetRunningProcessDetailList"),
+    )
 }
 
 impl Lists {

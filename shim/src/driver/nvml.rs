@@ -1,8 +1,9 @@
 //! The NVML calls that the shim makes on its own account.
 
-use super::lists::{PROCESS_V2_WORDS, process_v3_words, whole};
+use super::lists::{PROCESS_V2_WORDS, process_v3_words};
 use super::types::{Handle, NvmlMemory, NvmlMemoryV2, NvmlProcess};
 use super::{Code, NVML, OK, check, functions, read};
+use gpushare_protocol::nvml::whole;
 use gpushare_protocol::uuid::Uuid;
 use std::ffi::CStr;
 
