@@ -7,7 +7,7 @@ use crate::{cli, client, daemon, driver::Driver};
 use gpushare_protocol::segment::{Description, Segment};
 use gpushare_protocol::settings::{Amount, GpuChoice, GpuRef, Request, Settings, Variables, Wait};
 use gpushare_protocol::{client::Connection, folder::Folder, message::Start};
-use gpushare_protocol::{name::AppName, share, text::ShellWord, uuid::Uuid};
+use gpushare_protocol::{name::AppName, share, uuid::Uuid};
 use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -85,12 +85,8 @@ fn prepare(options: cli::Run) -> Result<(Command, Segment, Folder, AppName), Str
             .iter()
             .map(|(name, value)| (name.to_string(), value.into())),
     );
-    let Settings {
-        app,
-        temporary,
-        request,
-        ..
-    } = Settings::read(&variables).map_err(|bad| bad.to_string())?;
+    let settings = Settings::read(&variables).map_err(|bad| bad.to_string())?;
+    let Settings { app, request, .. } = &settings;
     let folder = Folder::find(&variables);
     let library = preload::loadable(preload::library()?, &folder)?;
     let listing = Driver::load()?.listing();
@@ -110,7 +106,7 @@ fn prepare(options: cli::Run) -> Result<(Command, Segment, Folder, AppName), Str
     let words: Vec<_> = options
         .command
         .iter()
-        .map(|word| word.to_string_lossy())
+        .map(|word| word.to_string_lossy().into_owned())
         .collect();
     let start = Start {
         app: app.clone().unwrap_or_else(|| AppName::generate(&words[0])),
@@ -118,11 +114,7 @@ fn prepare(options: cli::Run) -> Result<(Command, Segment, Folder, AppName), Str
         reachable: listing.iter().map(|(_, uuid)| *uuid).collect(),
         request: request.clone(),
     };
-    let description = Description {
-        named: app.is_some() && !temporary,
-        command: Vec::from_iter(words.iter().map(|word| ShellWord(word).to_string())).join(" "),
-        request,
-    };
+    let description = Description::new(&settings, &words);
     let fix = "set GPUSHARE_DIR to a folder that you can write to";
     let segment = Segment::join(&folder, &start.app, &description).map_err(cannot(
         "use",

@@ -2,9 +2,11 @@
 
 use super::layout::{Layout, MAGIC, VERSION};
 use super::{Slot, Slots, locks};
-use crate::{MAX_PROCESSES, settings::Request};
+use crate::settings::{Request, Settings};
+use crate::{MAX_PROCESSES, text::ShellWord};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use serde::{Deserialize, Serialize};
+use std::fmt::Write;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::mem::offset_of;
@@ -23,9 +25,25 @@ const MAX_COMMAND: usize = 512;
 pub struct Description {
     /// Whether the user chose the name.
     pub named: bool,
-    /// The command line, cut to a few hundred bytes.
+    /// The command line, quoted for a shell and cut to a few hundred bytes.
     pub command: String,
     pub request: Request,
+}
+
+impl Description {
+    /// Of an app whose first process has these settings and this command line.
+    pub fn new(settings: &Settings, words: &[String]) -> Self {
+        let mut command = String::new();
+        for word in words {
+            let gap = if command.is_empty() { "" } else { " " };
+            let _ = write!(command, "{gap}{}", ShellWord(word));
+        }
+        Self {
+            named: settings.app.is_some() && !settings.temporary,
+            command,
+            request: settings.request.clone(),
+        }
+    }
 }
 
 pub struct Segment {

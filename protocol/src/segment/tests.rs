@@ -167,3 +167,10 @@ fn gpus_keep_their_entries_and_their_placement_its_order() {
     layout.set_placement(&[uuid(9)]);
     assert_eq!(layout.placement(), [uuid(9)]);
 }
+
+#[test]
+fn description_quotes_the_command_for_a_shell() {
+    let words = ["sh", "-c", "echo hi", ""].map(String::from);
+    let description = Description::new(&Default::default(), &words);
+    assert_eq!(description.command, "sh -c 'echo hi' ''");
+}

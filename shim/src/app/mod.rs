@@ -96,12 +96,7 @@ impl App {
             .app
             .clone()
             .unwrap_or_else(|| AppName::generate(program));
-        let (named, request) = (settings.app.is_some(), settings.request.clone());
-        let description = Description {
-            named: named && !settings.temporary,
-            command: words.join(" "),
-            request,
-        };
+        let description = Description::new(settings, &words);
         let segment = Segment::join(folder, &name, &description).or_else(|error| {
             let bad = |consequence| {
                 let problem =
@@ -115,7 +110,7 @@ impl App {
                     "cannot join app \"{name}\": {error}; {fix}"
                 )));
             }
-            if named {
+            if settings.app.is_some() {
                 return Err(refuse(
                     bad("the app's processes cannot share their quota").to_string(),
                 ));
