@@ -53,31 +53,9 @@ fn warn_if_unpreloadable(found: &Path) {
     }
 }
 
-/// The flags, as the variables that stand for them.
-fn as_variables(name: Option<&AppName>, request: &Request) -> Vec<(&'static str, String)> {
-    fn text(value: &Option<impl ToString>) -> Option<String> {
-        value.as_ref().map(ToString::to_string)
-    }
-    let all = [
-        ("GPUSHARE_APP", text(&name)),
-        ("GPUSHARE_MEMORY", text(&request.memory)),
-        ("GPUSHARE_MIN_MEMORY", text(&request.min_memory)),
-        ("GPUSHARE_GPUS", text(&request.gpus)),
-        ("GPUSHARE_GROUP", text(&request.group)),
-        ("GPUSHARE_WAIT", text(&request.wait)),
-        ("GPUSHARE_WEIGHT", text(&request.weight)),
-        ("GPUSHARE_COMPUTE", text(&request.compute)),
-        ("GPUSHARE_PRIORITY", text(&request.priority)),
-        ("GPUSHARE_REUSE", text(&request.reuse)),
-    ];
-    all.into_iter()
-        .filter_map(|(name, value)| Some((name, value?)))
-        .collect()
-}
-
 fn prepare(options: cli::Run) -> Result<(Command, Segment, Folder, AppName), String> {
     let flags = Request::from(options.settings);
-    let given = as_variables(options.name.as_ref(), &flags);
+    let given = flags.as_variables(options.name.as_ref());
     // A variable that a flag overrides is not read, so it may be malformed.
     let mut variables = Variables::current();
     (variables.0).extend(

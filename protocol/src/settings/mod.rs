@@ -177,3 +177,38 @@ impl Settings {
         Ok(settings)
     }
 }
+
+impl Request {
+    /// The variables from which [`Settings::read`] gets this request and the app's name.
+    pub fn as_variables(&self, app: Option<&AppName>) -> Vec<(&'static str, String)> {
+        fn text(value: &Option<impl ToString>) -> Option<String> {
+            value.as_ref().map(ToString::to_string)
+        }
+        let Self {
+            memory,
+            min_memory,
+            gpus,
+            group,
+            wait,
+            weight,
+            compute,
+            priority,
+            reuse,
+        } = self;
+        let all = [
+            ("GPUSHARE_APP", text(&app)),
+            ("GPUSHARE_MEMORY", text(memory)),
+            ("GPUSHARE_MIN_MEMORY", text(min_memory)),
+            ("GPUSHARE_GPUS", text(gpus)),
+            ("GPUSHARE_GROUP", text(group)),
+            ("GPUSHARE_WAIT", text(wait)),
+            ("GPUSHARE_WEIGHT", text(weight)),
+            ("GPUSHARE_COMPUTE", text(compute)),
+            ("GPUSHARE_PRIORITY", text(priority)),
+            ("GPUSHARE_REUSE", text(reuse)),
+        ];
+        all.into_iter()
+            .filter_map(|(name, value)| Some((name, value?)))
+            .collect()
+    }
+}

@@ -182,3 +182,24 @@ proptest! {
         survives_storage::<AppName>(&text);
     }
 }
+
+#[test]
+fn a_request_is_read_back_from_its_variables() {
+    let app = "train".parse().ok();
+    let request = Request {
+        memory: Some("8G,25%".parse().unwrap()),
+        min_memory: Some("1536M".parse().unwrap()),
+        gpus: Some("2,0".parse().unwrap()),
+        group: Some("web".parse().unwrap()),
+        wait: Some("10m".parse().unwrap()),
+        weight: Some("250".parse().unwrap()),
+        compute: Some("30%".parse().unwrap()),
+        priority: Some("high".parse().unwrap()),
+        reuse: Some("eager".parse().unwrap()),
+    };
+    let given = request.as_variables(app.as_ref());
+    let pairs = Vec::from_iter(given.iter().map(|(name, value)| (*name, value.as_str())));
+    let settings = read(&pairs).unwrap();
+    assert_eq!((settings.app, settings.request), (app, request));
+    assert_eq!(Request::default().as_variables(None), []);
+}
