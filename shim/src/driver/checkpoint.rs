@@ -1,6 +1,6 @@
 //! The driver's checkpoint calls, made on this process.
 
-use super::{Code, cuda::Cuda, read};
+use super::{Code, cuda::Cuda, read, types::BUFFER_ID};
 use gpushare_protocol::{segment::Stage, uuid::Uuid};
 
 /// `CUcheckpointLockArgs`
@@ -72,7 +72,6 @@ impl Cuda {
 
     /// The driver's number for the allocation at `address`, if there is one.
     pub fn buffer_id(&self, address: u64) -> Option<u64> {
-        const BUFFER_ID: i32 = 7;
         read(|id| self.cuPointerGetAttribute(id, BUFFER_ID, address)).ok()
     }
 }

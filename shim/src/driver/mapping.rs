@@ -1,7 +1,8 @@
 //! The CUDA calls behind reuse: mapping memory into arenas, and asking about contexts.
 
 use super::cuda::NOT_FOUND;
-use super::{Code, check, copying::ON_DEVICE, functions, read, types::Handle};
+use super::types::{CONTEXT, Handle};
+use super::{Code, check, copying::ON_DEVICE, functions, read};
 use std::ffi::c_void;
 
 const DEVICE: i32 = 1;
@@ -85,7 +86,6 @@ impl Mapper {
 
     /// The device and context, if any, of memory that stays on one GPU.
     pub fn home(&self, address: u64) -> Option<(i32, Handle)> {
-        const CONTEXT: i32 = 1;
         const MEMORY_TYPE: i32 = 2;
         const IS_MANAGED: i32 = 8;
         const ORDINAL: i32 = 9;

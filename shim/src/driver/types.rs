@@ -19,6 +19,10 @@ pub fn per_thread(stream: Handle) -> Handle {
 pub const ALLOCATION_PINNED: i32 = 1;
 pub const ALLOCATION_MANAGED: i32 = 2;
 
+// `CUpointer_attribute`
+pub const CONTEXT: i32 = 1;
+pub const BUFFER_ID: i32 = 7;
+
 /// `CUmemLocation`
 #[repr(C)]
 #[derive(Clone, Copy, Default)]

@@ -1,7 +1,8 @@
 //! Calls that take a pointer, and must see a block of an arena as a plain allocation.
 
 use crate::arg::{Arg, Call, Word};
-use crate::driver::{Code, OK, cuda, types::Handle};
+use crate::driver::types::{BUFFER_ID, CONTEXT, Handle};
+use crate::driver::{Code, OK, cuda};
 use crate::process::log;
 use crate::session::Session;
 use crate::session::reuse::{Block, Found, NOWHERE};
@@ -9,10 +10,8 @@ use crate::session::travel::shared;
 use std::ffi::c_void;
 
 // `CUpointer_attribute`
-const CONTEXT: i32 = 1;
 const P2P_TOKENS: i32 = 5;
 const SYNC_MEMOPS: i32 = 6;
-const BUFFER_ID: i32 = 7;
 const RANGE_START: i32 = 11;
 const RANGE_SIZE: i32 = 12;
 const MAPPING_SIZE: i32 = 18;

@@ -9,7 +9,7 @@ pub mod shared;
 
 pub use door::Door;
 
-use crate::driver::cuda::{Card, INVALID_VALUE, OUT_OF_MEMORY};
+use crate::driver::cuda::{Card, INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY};
 use crate::driver::{Code, OK};
 use crate::process::{Mutex, fork};
 use crate::session::Session;
@@ -22,7 +22,6 @@ use std::time::{Duration, Instant};
 /// How long the driver may wait for the process's work to end.
 const LOCK_TIMEOUT_MS: u32 = 10_000;
 const ILLEGAL_STATE: Code = 401;
-const NOT_SUPPORTED: Code = 801;
 /// The daemon wakes the watcher, so this only bounds the harm of a wake-up that is lost.
 const NAP: Duration = Duration::from_secs(1);
 /// The room for a restore is kept for longer than this after the daemon was last heard from.
