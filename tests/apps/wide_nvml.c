@@ -1,23 +1,11 @@
 /* An NVML whose _v3 entries have 32 bytes, as in early releases of driver 535. REAL is the path of
  * the library that it wraps. */
-#include <dlfcn.h>
 #include <string.h>
 
-static int forward(const char *name, void *first, void *second, void *third) {
-    int (*real)(void *, void *, void *) = dlsym(dlopen(REAL, RTLD_NOW), name);
-    return real(first, second, third);
-}
+#include "wrapped_nvml.h"
 
-#define FORWARD(name) \
-    int name(void *a, void *b, void *c) { return forward(#name, a, b, c); }
-
-FORWARD(nvmlInit_v2)
 FORWARD(nvmlInitWithFlags)
 FORWARD(nvmlShutdown)
-FORWARD(nvmlDeviceGetCount_v2)
-FORWARD(nvmlDeviceGetHandleByIndex_v2)
-FORWARD(nvmlDeviceGetHandleByUUID)
-FORWARD(nvmlDeviceGetUUID)
 FORWARD(nvmlDeviceGetMemoryInfo_v2)
 FORWARD(nvmlDeviceGetConfComputeMemSizeInfo)
 
