@@ -15,6 +15,7 @@ mod metrics;
 mod paths;
 mod replace;
 mod share;
+mod signals;
 mod ui;
 mod users;
 

@@ -1,6 +1,7 @@
 //! The program that `run` becomes: finding it, judging it, and handing over to it.
 
 use crate::failure::{CANNOT_EXECUTE, Failure, NOT_FOUND};
+use crate::signals::restore_sigpipe;
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, FileKind, ReadCache, elf};
 use rustix::fs::{Access, access, getxattr};
@@ -9,26 +10,7 @@ use std::ffi::OsStr;
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::{ffi::OsStrExt, fs::MetadataExt, process::CommandExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fs::File, process::Command};
-
-static INHERITED_SIGPIPE_IGNORED: AtomicBool = AtomicBool::new(false);
-
-/// Runs before Rust's runtime, which ignores SIGPIPE and forgets what it found.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static NOTE_SIGPIPE: extern "C" fn() = {
-    extern "C" fn note() {
-        // SAFETY: a `sigaction` of zeros is valid, and the call only fills it in.
-        let action = unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(libc::SIGPIPE, std::ptr::null(), &raw mut action);
-            action
-        };
-        INHERITED_SIGPIPE_IGNORED.store(action.sa_sigaction == libc::SIG_IGN, Relaxed);
-    }
-    note
-};
 
 /// Becomes the program, with the signals that this process inherited. Returns only on failure.
 pub fn become_it(command: &mut Command) -> Failure {
@@ -40,18 +22,6 @@ pub fn become_it(command: &mut Command) -> Failure {
 pub fn start(command: &mut Command) -> Result<std::process::Child, Failure> {
     let started = restore_sigpipe(command).spawn();
     started.map_err(|error| cannot_run(command.get_program(), &error))
-}
-
-fn restore_sigpipe(command: &mut Command) -> &mut Command {
-    // SAFETY: the closure makes one async-signal-safe call.
-    unsafe {
-        command.pre_exec(|| {
-            if INHERITED_SIGPIPE_IGNORED.load(Relaxed) {
-                libc::signal(libc::SIGPIPE, libc::SIG_IGN);
-            }
-            Ok(())
-        })
-    }
 }
 
 fn cannot_run(name: &OsStr, error: &io::Error) -> Failure {

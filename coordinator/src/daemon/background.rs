@@ -4,7 +4,7 @@
 //! anything in it is the reason for a failure.
 
 use super::home::{self, Home};
-use crate::{driver::DEADLINE, share::mounts::is_lent};
+use crate::{driver::DEADLINE, share::mounts::is_lent, signals};
 use gpushare_protocol::{client::Connection, folder::Folder};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use std::io::{self, Read};
@@ -95,9 +95,7 @@ fn spawn(
             for fd in open.iter().filter(|fd| **fd > 2) {
                 libc::fcntl(*fd, libc::F_SETFD, libc::FD_CLOEXEC);
             }
-            let mut none = std::mem::zeroed();
-            libc::sigemptyset(&raw mut none);
-            libc::sigprocmask(libc::SIG_SETMASK, &raw const none, std::ptr::null_mut());
+            signals::Set::none().block_only();
             libc::setsid();
             // A second fork, or the program that `run` becomes would have the daemon as a child.
             match libc::fork() {

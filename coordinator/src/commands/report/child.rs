@@ -5,6 +5,7 @@
 
 use crate::commands::program;
 use crate::failure::Failure;
+use crate::signals::{self, Set};
 use libc::c_int;
 use rustix::process::{
     DumpableBehavior, Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, getsid, waitid,
@@ -40,8 +41,7 @@ fn pass_on_pending() {
         0
     };
     for signal in (1..=64).filter(|signal| pending >> (signal - 1) & 1 != 0) {
-        // SAFETY: `kill` takes integers.
-        unsafe { libc::kill(child, signal) };
+        signals::send(child, signal);
     }
 }
 
@@ -49,15 +49,15 @@ fn pass_on_pending() {
 /// its own pid will be continued by it, which would leave this process behind.
 fn stop_with_the_job() {
     if HAS_STOPPED.load(SeqCst) && STOP_ASKED.swap(false, SeqCst) {
-        // SAFETY: `raise` takes an integer.
-        unsafe { libc::raise(libc::SIGSTOP) };
+        signals::raise(libc::SIGSTOP);
     }
 }
 
-extern "C" fn relay(signal: c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
-    // SAFETY: the kernel passes a valid `info`, and this thread's `errno` is always there.
-    let (code, sender, errno) =
-        unsafe { ((*info).si_code, (*info).si_pid(), *libc::__errno_location()) };
+extern "C" fn on_signal(signal: c_int, info: &libc::siginfo_t, _: *mut libc::c_void) {
+    signals::keeping_errno(|| relay(signal, info.si_code, signals::sender(info)));
+}
+
+fn relay(signal: c_int, code: c_int, sender: libc::pid_t) {
     let is_for_child = match code {
         // The terminal signals the whole group, but tells only a session's leader of a hang-up.
         libc::SI_KERNEL => match signal {
@@ -77,29 +77,6 @@ extern "C" fn relay(signal: c_int, info: *mut libc::siginfo_t, _: *mut libc::c_v
         _ => {}
     }
     stop_with_the_job();
-    // SAFETY: as above.
-    unsafe { *libc::__errno_location() = errno };
-}
-
-/// Sets a signal's handler, and gives the action that it had.
-fn handle(signal: c_int, handler: libc::sighandler_t) -> libc::sigaction {
-    // SAFETY: a `sigaction` of zeros is valid, and `handler` is `relay` or one of the constants.
-    unsafe {
-        let [mut new, mut old]: [libc::sigaction; 2] = std::mem::zeroed();
-        (new.sa_sigaction, new.sa_flags) = (handler, libc::SA_SIGINFO | libc::SA_RESTART);
-        libc::sigaction(signal, &raw const new, &raw mut old);
-        old
-    }
-}
-
-/// Blocks no signal, and gives the mask that there was.
-fn unblock_all() -> libc::sigset_t {
-    // SAFETY: a set of zeros is the empty one.
-    unsafe {
-        let [none, mut old]: [libc::sigset_t; 2] = std::mem::zeroed();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const none, &raw mut old);
-        old
-    }
 }
 
 pub struct Child(std::process::Child);
@@ -109,21 +86,19 @@ impl Child {
     pub fn start(command: &mut Command) -> Result<Self, Failure> {
         let parent = getpid();
         LEADS_SESSION.store(getsid(None) == Ok(parent), SeqCst);
-        let handlers = relayed().map(|signal| (signal, (relay as *const ()).addr()));
+        // SAFETY: the handler keeps `errno`, and only uses atomics and sends signals.
+        let caught = relayed().map(|signal| unsafe { signals::catch(signal, on_signal) });
+        let mut inherited = Vec::from_iter(caught);
         // An ignored SIGCHLD would discard the child's exit status.
-        let handlers = handlers.chain([(libc::SIGCHLD, libc::SIG_DFL)]);
-        let mut inherited =
-            Vec::from_iter(handlers.map(|(signal, to)| (signal, handle(signal, to))));
+        inherited.push(signals::reset(libc::SIGCHLD));
         // What Rust's runtime did to SIGPIPE is undone for every program.
-        inherited.retain(|(signal, _)| *signal != libc::SIGPIPE);
-        let mask = unblock_all();
+        inherited.retain(|former| former.signal != libc::SIGPIPE);
+        let mask = Set::none().block_only();
         // SAFETY: the closure makes only async-signal-safe calls, on values that it owns.
         unsafe {
             command.pre_exec(move || {
-                for (signal, action) in &inherited {
-                    libc::sigaction(*signal, action, std::ptr::null_mut());
-                }
-                libc::sigprocmask(libc::SIG_SETMASK, &raw const mask, std::ptr::null_mut());
+                inherited.iter().for_each(signals::Former::restore);
+                mask.block_only();
                 // The one signal that cannot be passed on.
                 rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
                 match getppid() == Some(parent) {
@@ -159,7 +134,7 @@ impl Child {
         HAS_STOPPED.store(false, SeqCst);
         // Caught, these would make a write to the terminal or a closed pipe start over for ever.
         for signal in [libc::SIGTTOU, libc::SIGPIPE] {
-            handle(signal, libc::SIG_IGN);
+            signals::ignore(signal);
         }
         self.0.wait()
     }
@@ -170,9 +145,8 @@ pub fn end_as(status: ExitStatus) -> ! {
     if let Some(signal) = status.signal() {
         // The child's core is the one to keep.
         let _ = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
-        handle(signal, libc::SIG_DFL);
-        // SAFETY: `raise` takes an integer.
-        unsafe { libc::raise(signal) };
+        signals::reset(signal);
+        signals::raise(signal);
     }
     // As the first process of a container, it cannot signal itself.
     std::process::exit(status.code().unwrap_or(128 + status.signal().unwrap_or(0)))

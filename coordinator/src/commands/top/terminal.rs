@@ -1,6 +1,7 @@
 //! Taking the terminal over, and giving it back as it was, however the program ends.
 
 use super::Message;
+use crate::signals::{self, Set, is_ignored};
 use ratatui::crossterm::terminal::{
     self, Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen,
 };
@@ -10,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, kill_current_process_group};
 use std::io::{self, IsTerminal, Stdout, stdout};
 use std::sync::mpsc::Sender;
-use std::{mem::ManuallyDrop, ptr, thread, time::Duration};
+use std::{mem::ManuallyDrop, thread, time::Duration};
 
 /// What other processes send to end this one.
 const FATAL: [i32; 8] = [
@@ -137,43 +138,20 @@ pub fn width() -> Option<u16> {
     size.ok().map(|(columns, _)| columns)
 }
 
-/// Blocks or unblocks signals in this thread, and gives their set.
-fn mask(how: i32, signals: impl IntoIterator<Item = i32>) -> libc::sigset_t {
-    // SAFETY: the set is a local, and is initialised before it is used.
-    unsafe {
-        let mut set = std::mem::zeroed();
-        libc::sigemptyset(&raw mut set);
-        for signal in signals {
-            libc::sigaddset(&raw mut set, signal);
-        }
-        libc::pthread_sigmask(how, &raw const set, ptr::null_mut());
-        set
-    }
-}
-
-fn is_ignored(signal: i32) -> bool {
-    // SAFETY: with no new action, `sigaction` only fills in the local.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, ptr::null(), &raw mut action);
-        action.sa_sigaction == libc::SIG_IGN
-    }
-}
-
 fn deliver(signal: i32) {
-    mask(libc::SIG_UNBLOCK, [signal]);
-    // SAFETY: `raise` has no preconditions.
-    unsafe { libc::raise(signal) };
-    mask(libc::SIG_BLOCK, [signal]);
+    let set = Set::of([signal]);
+    set.unblock();
+    signals::raise(signal);
+    set.block();
 }
 
 fn forward_signals(post: Sender<Message>) {
     let fatal = FATAL.into_iter().filter(|signal| !is_ignored(*signal));
-    let set = mask(libc::SIG_BLOCK, fatal.chain([libc::SIGTSTP, libc::SIGCONT]));
+    let set = Set::of(fatal.chain([libc::SIGTSTP, libc::SIGCONT]));
+    set.block();
     thread::spawn(move || {
-        let mut signal = 0;
-        // SAFETY: both pointers are to locals.
-        while unsafe { libc::sigwait(&raw const set, &raw mut signal) } == 0 {
+        loop {
+            let signal = set.wait().si_signo;
             let _ = post.send(Message::Signal(signal));
             if FATAL.contains(&signal) {
                 thread::sleep(GRACE);
@@ -188,7 +166,7 @@ fn forward_signals(post: Sender<Message>) {
 mod tests {
     use super::*;
     use std::os::fd::{FromRawFd, OwnedFd};
-    use std::{env, fs::File, io::Read, process::Command};
+    use std::{env, fs::File, io::Read, process::Command, ptr};
 
     /// The test runs itself again, in a terminal of its own, and panics there.
     #[test]
