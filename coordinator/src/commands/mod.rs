@@ -3,6 +3,7 @@
 mod container;
 mod deadline;
 mod doctor;
+mod fetch;
 mod init;
 mod manual;
 mod moves;
@@ -15,6 +16,7 @@ mod status;
 mod table;
 mod top;
 mod unpack;
+mod words;
 
 #[cfg(test)]
 pub use status::render as render_status;

@@ -1,58 +1,22 @@
 //! `status`: each GPU with its apps, for people or as JSON.
 
-pub(super) mod words;
-
-use super::table::Columns;
-use crate::control::{STATUS_VERSION, Scope, Status};
+use super::words::{self, size, state};
+use super::{fetch, table::Columns};
+use crate::control::{Scope, Status};
 use crate::failure::{Failure, print};
-use crate::{client, driver, paths, users};
 use gpushare_policy::report::{
     AppReport, AppState, BindingReport, GpuReport, GpuState, TimeReport,
 };
 use gpushare_protocol::settings::{Amount, Human};
 use gpushare_protocol::text::Plain;
-use words::{size, state};
-
-/// The status, and how a command that shows it is to end.
-pub fn fetch() -> Result<(Status, Result<(), Failure>), Failure> {
-    match client::status(&paths::folder()) {
-        Ok(status) => Ok((status, Ok(()))),
-        Err(failure) if failure.status == crate::failure::NO_DAEMON => {
-            Ok((gpus_alone()?, Err(failure)))
-        }
-        Err(failure) => Err(failure),
-    }
-}
 
 pub fn status(json: bool) -> Result<(), Failure> {
-    let (status, outcome) = fetch()?;
+    let (status, outcome) = fetch::status()?;
     print(match json {
         true => serde_json::to_string_pretty(&status).map_err(|error| error.to_string())? + "\n",
         false => render(&status),
     })?;
     outcome
-}
-
-/// What can be known without a daemon.
-pub fn gpus_alone() -> Result<Status, String> {
-    driver::ask_once(driver::Session::survey).map(without_daemon)
-}
-
-pub fn without_daemon(survey: driver::Survey) -> Status {
-    let gpus = survey.gpus.into_iter().map(|gpu| GpuReport {
-        used: gpu.used,
-        busy_percent: gpu.busy,
-        ..GpuReport::of(&gpu.card)
-    });
-    Status {
-        version: STATUS_VERSION,
-        node: users::host(),
-        daemon: None,
-        gpus: gpus.collect(),
-        apps: Vec::new(),
-        users: Vec::new(),
-        warnings: survey.problems,
-    }
 }
 
 fn gpu_row(gpu: &GpuReport, node: &str) -> Vec<String> {

@@ -6,7 +6,7 @@
 use super::child::{Child, end_as};
 use super::text::{Section, duration};
 use crate::client;
-use crate::commands::{deadline::within, status::gpus_alone};
+use crate::commands::{deadline::within, fetch::gpus_alone};
 use crate::control::Status;
 use crate::failure::Failure;
 use gpushare_policy::insight::{Spent, Subject, UsageReport};

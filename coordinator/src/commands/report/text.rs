@@ -1,7 +1,7 @@
 //! An app's report, for people.
 
 use super::Report;
-use crate::commands::{status::words, table::Columns};
+use crate::commands::{table::Columns, words};
 use gpushare_policy::insight::{Advice, Division, UsageReport};
 use gpushare_policy::report::{AppState, BindingReport, GpuReport};
 use gpushare_protocol::{settings::Human, text::Plain, uuid::Uuid};

@@ -1,7 +1,7 @@
 //! Readings: from the daemon, or from the driver while there is none.
 
 use super::Message;
-use crate::commands::{deadline::within, process::Process, status::without_daemon};
+use crate::commands::{deadline::within, fetch::without_daemon, process::Process};
 use crate::{client, control::Status, driver::Session, paths};
 use gpushare_policy::insight::HOUR;
 use std::collections::HashMap;

@@ -55,7 +55,7 @@ pub fn top(options: Top) -> Result<(), Failure> {
 }
 
 fn snapshot(mut view: View) -> Result<(), Failure> {
-    let (status, outcome) = super::status::fetch()?;
+    let (status, outcome) = super::fetch::status()?;
     view.show(Reading::of(Some(status), None, &mut Default::default()));
     let asked = env::var("COLUMNS").ok().and_then(|text| text.parse().ok());
     let width = asked.or_else(terminal::width).filter(|width| *width > 0);

@@ -3,7 +3,7 @@
 use super::look::{BOLD, DIM, Look, PLAIN, percent};
 use super::rows::{Row, Who};
 use super::view::{Page, View};
-use crate::{commands::status::words, control::Status};
+use crate::{commands::words, control::Status};
 use gpushare_policy::report::BindingReport;
 use gpushare_protocol::settings::Human;
 use ratatui::style::{Color, Style};

@@ -2,7 +2,7 @@
 
 use super::feed::Reading;
 use crate::cli::Sort;
-use crate::commands::{process::Process, status::words};
+use crate::commands::{process::Process, words};
 use crate::control::Status;
 use gpushare_policy::AppId;
 use gpushare_policy::insight::Division;
