@@ -17,7 +17,7 @@ use std::{fs, time::Duration};
 const RETIRED: u64 = 1;
 /// Each retry means that another process made or retired a segment meanwhile.
 const TRIES: usize = 100;
-/// How many apps one sweep looks at.
+/// How many apps a sweep looks at, on average.
 const SWEPT: usize = 16;
 
 impl Segment {
@@ -169,12 +169,18 @@ impl Segment {
         }
     }
 
-    /// Removes what a user's killed apps have left. It looks at a few, taken at random, or starting
-    /// many apps would take square time. Each start leaves one at most, so that keeps up.
+    /// Removes what a user's killed apps have left. Among many apps it runs only now and then, or
+    /// starting them all would take square time. Each start leaves one at most, so that keeps up.
     pub fn sweep(folder: &Folder, uid: u32) {
+        // A folder has two links, and one for each folder in it. Not all file systems count them.
+        let links = folder.user(uid).metadata().map_or(0, |found| found.nlink());
+        let count = (links.saturating_sub(2) as usize).max(SWEPT);
+        if crate::random() as usize % count >= SWEPT {
+            return;
+        }
         let names = Vec::from_iter(folder.apps(uid));
         let first = crate::random() as usize % names.len().max(1);
-        for name in names[first..].iter().chain(&names[..first]).take(SWEPT) {
+        for name in names[first..].iter().chain(&names[..first]).take(count) {
             let _ = Self::open(folder, uid, name);
         }
         Self::sweep_drafts(folder, uid);
