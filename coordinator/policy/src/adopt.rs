@@ -2,60 +2,47 @@
 
 use crate::app::{App, AppId, Phase, Seat, Term, at_most};
 use crate::trial::{Fit, Trial};
-use crate::{Mode, Node, gpu::Gpu, ledger::Ledger, refusal::several};
+use crate::{Mode, Node, gpu::Gpu, refusal::several};
 use gpushare_protocol::segment::{Access, Quota};
 use gpushare_protocol::settings::{Human, MAX_SIZE};
 use gpushare_protocol::uuid::Uuid;
-use std::{cell::LazyCell, ops::RangeBounds};
+use std::cell::LazyCell;
 
 impl Node {
-    /// Calls `publish` with the terms and placement of each running app among `ids`. A GPU that it
-    /// could not enter now is closed, since these terms are all that holds while the daemon is away.
-    pub fn terms(
-        &self,
-        ids: impl RangeBounds<AppId>,
-        mut publish: impl FnMut(&AppId, &[Term], &[Uuid]),
-    ) {
-        let ledger = LazyCell::new(|| Ledger::of(self));
-        let mut terms = Vec::new();
-        for (id, app) in self.apps.range(ids) {
-            let Some(run) = app.run.as_ref().filter(|_| app.is_running()) else {
-                continue;
-            };
-            let limited = self.limit(id.uid).is_some() || app.minimum().is_some();
-            let mut trial = None;
-            terms.clear();
-            let seats = run.seats.iter().copied().chain(self.blind_seats(app));
-            terms.extend(seats.map(|seat| {
-                let has_rules = |gpu: &&Gpu| limited || gpu.mode() != Mode::TimeSlicing;
-                let (quota, access) = if seat.bound {
-                    (seat.quota, Access::Bound)
-                } else if app.is_barred(seat.gpu) {
-                    (seat.quota, Access::Closed)
-                } else if let Some(gpu) = self.gpu(seat.gpu).filter(has_rules) {
-                    let trial = trial.get_or_insert_with(|| Trial::new(self, &ledger, id));
-                    match trial.offer(app, gpu, seat.quota, Fit::ByMode) {
-                        Ok(quota) => (quota, Access::Unbound),
-                        Err(_) => (seat.quota, Access::Closed),
-                    }
-                } else {
-                    (seat.quota, Access::Unbound)
-                };
-                Term {
-                    gpu: seat.gpu,
-                    quota,
-                    access,
+    /// A running app's terms. A GPU that it could not enter now is closed, since these terms are
+    /// all that holds while the daemon is away.
+    pub fn terms(&self, id: &AppId) -> Option<Vec<Term>> {
+        let app = self.apps.get(id).filter(|app| app.is_running())?;
+        let limited = self.limit(id.uid).is_some() || app.minimum().is_some();
+        let trial = LazyCell::new(|| Trial::new(self, id));
+        Some(Vec::from_iter(self.all_seats(app).map(|seat| {
+            let has_rules = |gpu: &&Gpu| limited || gpu.mode() != Mode::TimeSlicing;
+            let (quota, access) = if seat.bound {
+                (seat.quota, Access::Bound)
+            } else if app.is_barred(seat.gpu) {
+                (seat.quota, Access::Closed)
+            } else if let Some(gpu) = self.gpu(seat.gpu).filter(has_rules) {
+                match trial.offer(app, gpu, seat.quota, Fit::ByMode) {
+                    Ok(quota) => (quota, Access::Unbound),
+                    Err(_) => (seat.quota, Access::Closed),
                 }
-            }));
-            publish(id, &terms, &run.placement);
-        }
+            } else {
+                (seat.quota, Access::Unbound)
+            };
+            Term {
+                gpu: seat.gpu,
+                quota,
+                access,
+            }
+        })))
     }
 
     /// An app that left its GPUs to the driver may turn up on any that it has not yet seen.
-    fn blind_seats(&self, app: &App) -> impl Iterator<Item = Seat> {
+    pub(crate) fn all_seats(&self, app: &App) -> impl Iterator<Item = Seat> {
         let gpus = self.gpus.iter();
         let unseen = gpus.filter(|gpu| app.kept.live.launched && app.seat(gpu.uuid()).is_none());
-        unseen.map(|gpu| app.blind_seat(gpu, self.gpus.len()))
+        let blind = unseen.map(|gpu| app.blind_seat(gpu, self.gpus.len()));
+        app.seats().iter().copied().chain(blind)
     }
 
     /// Takes in what an app's segment says that this node did not put there: an earlier daemon's
@@ -82,7 +69,7 @@ impl Node {
         let live = &app.kept.live;
         let unchecked = !(live.edited || live.launched) && live.confined.is_empty();
         app.kept.live.strayed |= unchecked && !app.is_running() && app.starts_on_admins_gpus();
-        let trial = LazyCell::new(|| Trial::new(self, &Ledger::of(self), id));
+        let trial = LazyCell::new(|| Trial::new(self, id));
         let mut found = found.to_vec();
         if app.kept.live.launched {
             let seen = &app.kept.live.seen;
@@ -143,13 +130,13 @@ impl Node {
         let Some(limit) = self.limit(uid) else {
             return;
         };
-        if Ledger::of(self).charge(uid) <= limit {
+        if self.ledger().charge(uid) <= limit {
             return;
         }
         let late = (self.apps.iter())
             .filter(|(id, app)| id.uid == uid && app.is_running() && !app.kept.live.admitted);
         for (id, app) in Vec::from_iter(late.rev().map(|(id, app)| (id.clone(), app.clone()))) {
-            let (trial, mut draft) = (Trial::new(self, &Ledger::of(self), &id), App::clone(&app));
+            let (trial, mut draft) = (Trial::new(self, &id), App::clone(&app));
             for (place, seat) in app.seats().iter().enumerate().rev() {
                 if let Some(gpu) = self.gpu(seat.gpu).filter(|_| seat.bound) {
                     let quota = trial.adopted_quota(&mut draft, gpu, seat.quota, seat.holding.used);
@@ -163,7 +150,7 @@ impl Node {
     /// What adoption has cut, and what it has had to let pass.
     pub(crate) fn adoption_warnings(&self) -> Vec<String> {
         let (mut cut, mut strays) = (Vec::new(), Vec::new());
-        for (id, app) in &self.apps {
+        for (id, app) in self.apps.iter() {
             let cuts = app.run.as_ref().map_or(&[][..], |run| &run.cuts);
             let bound = app.seats().iter().filter(|seat| seat.bound);
             let chosen = app.kept.live.strayed && app.kept.admin_gpus && !app.kept.pins.is_empty();

@@ -194,6 +194,15 @@ pub(crate) struct Seat {
     pub holding: Holding,
 }
 
+/// What replicas have in common. A group's name is its user's own; without one, equal requests
+/// are alike whoever makes them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kin {
+    Group(u32, AppName),
+    /// The quota and the minimum.
+    Request(Option<Memory>, Option<Amount>),
+}
+
 /// The entry for the app's GPU number `position`. A list that is too short goes on with its last
 /// entry, so that no GPU is left without a limit.
 pub(crate) fn nth(memory: Option<&Memory>, position: usize) -> Option<Amount> {
@@ -365,11 +374,10 @@ impl App {
         }
     }
 
-    /// Whether the two are replicas: of one group, or without one and with the same request.
-    pub fn is_like(&self, other: &Self) -> bool {
-        match (self.setting(|r| &r.group), other.setting(|r| &r.group)) {
-            (None, None) => self.memory() == other.memory() && self.minimum() == other.minimum(),
-            (own, others) => own == others,
+    pub fn kin(&self, id: &AppId) -> Kin {
+        match self.setting(|r| &r.group) {
+            Some(group) => Kin::Group(id.uid, group.clone()),
+            None => Kin::Request(self.memory().cloned(), self.minimum()),
         }
     }
 

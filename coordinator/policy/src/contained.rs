@@ -1,20 +1,17 @@
 //! Apps that are containers' shares. Their terms are what the host says, and nothing that such an
 //! app asks for or writes into its segment changes them.
 
-use crate::app::{App, AppId, Term};
+use crate::app::{AppId, Term};
 use crate::{Change, Node, Refusal, gpu::Gpu, refusal::refuse};
 use gpushare_protocol::segment::{Access, Quota};
 use gpushare_protocol::settings::{GpuChoice, GpuRef, Request};
 use gpushare_protocol::uuid::Uuid;
-use std::sync::Arc;
 
 impl Node {
     /// Lists an app that has not run, so that it can be seen and changed.
     pub fn list(&mut self, id: &AppId) {
         if !self.apps.contains_key(id) {
-            let mut app = App::default();
-            app.kept.listed = true;
-            self.apps.insert(id.clone(), Arc::new(app));
+            self.upsert(id, |app| app.kept.listed = true);
         }
     }
 
@@ -50,9 +47,7 @@ impl Node {
             })),
             _ => return,
         };
-        if let Some(app) = self.apps.get_mut(id) {
-            Arc::make_mut(app).kept.live.confined = gpus;
-        }
+        self.update(id, |app| app.kept.live.confined = gpus);
     }
 
     /// Like [`Self::adopt`], but takes only where the app is. Its quotas follow from its settings.

@@ -46,10 +46,24 @@ impl App {
         };
         self.claim_on_journey(gpu, claim)
     }
+
+    /// Its claims that are not empty, each with the GPU's place among `gpus`.
+    fn claims(&self, gpus: &[Gpu]) -> impl Iterator<Item = (usize, Claim)> {
+        let second = self.second_home().map(|(gpu, _)| gpu);
+        let seated = (self.seats().iter())
+            .filter(move |seat| seat.bound || seat.holding.used > 0 || Some(seat.gpu) == second);
+        let used = seated.map(|seat| seat.gpu);
+        let (pinned, all_used) = (self.kept.pins.iter().map(|pin| pin.gpu), used.clone());
+        let only_pinned = pinned.filter(move |gpu| !all_used.clone().any(|used| used == *gpu));
+        used.chain(only_pinned).filter_map(|uuid| {
+            let place = gpus.iter().position(|gpu| gpu.uuid() == uuid)?;
+            Some((place, self.claim(&gpus[place])))
+        })
+    }
 }
 
 /// The sum of some apps' claims on one GPU.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Tally {
     pub tenants: usize,
     pub running: usize,
@@ -69,15 +83,19 @@ impl Tally {
         self.covered += claim.resident.min(claim.promised);
     }
 
+    fn remove(&mut self, claim: Claim) {
+        self.tenants -= usize::from(claim.tenant);
+        self.running -= usize::from(claim.running);
+        self.promised -= claim.promised;
+        self.dormant -= claim.dormant();
+        self.covered -= claim.resident.min(claim.promised);
+    }
+
     /// As the app with `claim` sees it, to whom its own memory is no obstacle.
-    fn without(self, claim: Claim) -> Self {
-        Self {
-            tenants: self.tenants - usize::from(claim.tenant),
-            running: self.running - usize::from(claim.running),
-            promised: self.promised - claim.promised,
-            dormant: self.dormant - claim.dormant(),
-            covered: self.covered + claim.resident.saturating_sub(claim.promised),
-        }
+    fn without(mut self, claim: Claim) -> Self {
+        self.remove(claim);
+        self.covered += claim.resident;
+        self
     }
 
     /// The tally of a GPU that everybody has left.
@@ -99,6 +117,7 @@ impl Tally {
     }
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Ledger {
     /// In the order of the node's GPUs.
     pub tallies: Vec<Tally>,
@@ -106,26 +125,32 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    pub fn of(node: &Node) -> Self {
-        let mut tallies = vec![Tally::default(); node.gpus.len()];
-        let mut charges = BTreeMap::new();
-        for (id, app) in &node.apps {
-            let seats = app.seats().iter();
-            let second = app.second_home().map(|(gpu, _)| gpu);
-            let seated = seats
-                .filter(|seat| seat.bound || seat.holding.used > 0 || Some(seat.gpu) == second);
-            let used = seated.map(|seat| seat.gpu);
-            let pinned = app.kept.pins.iter().map(|pin| pin.gpu);
-            let only_pinned = pinned.filter(|gpu| !used.clone().any(|used| used == *gpu));
-            for uuid in used.clone().chain(only_pinned) {
-                if let Some(place) = node.place_of(uuid) {
-                    let claim = app.claim(&node.gpus[place]);
-                    tallies[place].add(claim);
-                    *charges.entry(id.uid).or_default() += claim.charge;
-                }
-            }
+    pub fn new(gpus: usize) -> Self {
+        Self {
+            tallies: vec![Tally::default(); gpus],
+            charges: BTreeMap::new(),
         }
-        Self { tallies, charges }
+    }
+
+    pub fn add(&mut self, gpus: &[Gpu], uid: u32, app: &App) {
+        for (place, claim) in app.claims(gpus) {
+            self.tallies[place].add(claim);
+            self.set_charge(uid, self.charge(uid) + claim.charge);
+        }
+    }
+
+    pub fn remove(&mut self, gpus: &[Gpu], uid: u32, app: &App) {
+        for (place, claim) in app.claims(gpus) {
+            self.tallies[place].remove(claim);
+            self.set_charge(uid, self.charge(uid) - claim.charge);
+        }
+    }
+
+    fn set_charge(&mut self, uid: u32, charge: u64) {
+        match charge {
+            0 => self.charges.remove(&uid),
+            _ => self.charges.insert(uid, charge),
+        };
     }
 
     /// What counts against a user's limit.

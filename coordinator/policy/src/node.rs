@@ -1,8 +1,8 @@
 //! The node: its GPUs and apps, and the events that are nobody's request.
 
-use crate::app::{App, AppId, Holding, Live, Run, is_default};
+use crate::app::{App, AppId, Holding, Live, Run, Seat, is_default};
 use crate::gpu::{Card, Gpu, GpuSettings, Reading};
-use crate::{Refusal, queue::Waiter};
+use crate::{Refusal, news::News, queue::Waiter, roll::Roll};
 use gpushare_protocol::segment::Description;
 use gpushare_protocol::settings::{Amount, GpuRef, Request, Reuse};
 use gpushare_protocol::{text::ShellWord, uuid::Uuid};
@@ -25,7 +25,8 @@ pub struct Declared {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub(crate) gpus: Vec<Gpu>,
-    pub(crate) apps: BTreeMap<AppId, Arc<App>>,
+    pub(crate) apps: Roll,
+    pub(crate) news: News,
     pub(crate) queue: Vec<Arc<Waiter>>,
     /// Users' limits that were set by hand.
     pub(crate) limits: BTreeMap<u32, Amount>,
@@ -38,19 +39,16 @@ pub struct Node {
 
 impl Node {
     pub fn new(declared: Declared, shared: bool) -> Self {
-        let apps = declared.apps.iter().map(|(id, request)| {
-            let app = App {
-                declared: Some(request.clone()),
-                ..App::default()
-            };
-            (id.clone(), Arc::new(app))
-        });
-        Self {
-            apps: apps.collect(),
-            declared: Arc::new(declared),
+        let declared = Arc::new(declared);
+        let mut node = Self {
+            declared: declared.clone(),
             shared,
             ..Self::default()
+        };
+        for (id, request) in &declared.apps {
+            node.upsert(id, |app| app.declared = Some(request.clone()));
         }
+        node
     }
 
     /// Learns the name of each user who has an app or a limit and whose name is not known yet.
@@ -67,6 +65,10 @@ impl Node {
 
     /// These are the GPUs now. Any other is missing, and keeps its settings in case it returns.
     pub fn see_gpus(&mut self, seen: &[(Card, Reading)]) {
+        self.change_gpus(|node| node.take_in(seen));
+    }
+
+    fn take_in(&mut self, seen: &[(Card, Reading)]) {
         for gpu in &mut self.gpus {
             (gpu.present, gpu.reading) = (false, Reading::default());
         }
@@ -92,17 +94,20 @@ impl Node {
     /// Takes what every running app now has on each GPU that it can see.
     /// `holdings` is asked in the order of the ids.
     pub fn see_holdings<'a>(&mut self, mut holdings: impl FnMut(&AppId) -> &'a [(Uuid, Holding)]) {
-        for (id, app) in self.apps.iter_mut().filter(|(_, app)| app.run.is_some()) {
-            let holdings = holdings(id);
-            for place in 0..app.seats().len() {
-                let found = holdings
-                    .iter()
-                    .find(|(gpu, _)| *gpu == app.seats()[place].gpu);
-                let now = found.map(|(_, holding)| *holding).unwrap_or_default();
-                if now != app.seats()[place].holding {
-                    Arc::make_mut(app).seats_mut()[place].holding = now;
-                }
-            }
+        let on = |holdings: &[(Uuid, Holding)], seat: &Seat| {
+            let found = holdings.iter().find(|(gpu, _)| *gpu == seat.gpu);
+            found.map(|(_, holding)| *holding).unwrap_or_default()
+        };
+        let runs = self.apps.iter().filter(|(_, app)| app.run.is_some());
+        let changed = runs.filter_map(|(id, app)| {
+            let now = holdings(id);
+            let differs = |seat: &Seat| on(now, seat) != seat.holding;
+            app.seats().iter().any(differs).then(|| (id.clone(), now))
+        });
+        for (id, now) in Vec::from_iter(changed) {
+            self.update(&id, |app| {
+                (app.seats_mut().iter_mut()).for_each(|seat| seat.holding = on(now, seat));
+            });
         }
     }
 
@@ -111,25 +116,26 @@ impl Node {
         if self.apps.get(id).is_some_and(|app| app.run.is_some()) {
             self.end(id);
         }
-        let app = Arc::make_mut(self.apps.entry(id.clone()).or_default());
-        if app.kept.live.id != run {
-            app.kept.live = Live {
-                id: run.into(),
-                ..Live::default()
-            };
-        }
-        app.run = Some(Run {
-            named: description.named,
-            command: description.command.clone(),
-            request: description.request.clone(),
-            ..Run::default()
+        self.upsert(id, |app| {
+            if app.kept.live.id != run {
+                app.kept.live = Live {
+                    id: run.into(),
+                    ..Live::default()
+                };
+            }
+            app.run = Some(Run {
+                named: description.named,
+                command: description.command.clone(),
+                request: description.request.clone(),
+                ..Run::default()
+            });
         });
     }
 
     /// An app's last process is gone, and with it the bindings that were not made by hand.
     pub fn end(&mut self, id: &AppId) {
         self.leave_queue(id);
-        let Some(app) = self.apps.get_mut(id).map(Arc::make_mut) else {
+        let Some(app) = self.apps.get(id) else {
             return;
         };
         self.stops = self.stops.saturating_add(1);
@@ -139,14 +145,18 @@ impl Node {
                 gpu.reading.occupied = gpu.reading.occupied.saturating_sub(seat.holding.resident);
             }
         }
-        app.run = None;
-        app.kept.live = Live::default();
-        app.kept.stopped = self.stops;
-        app.kept.admin_gpus &= !app.kept.pins.is_empty() || app.kept.settings.gpus.is_some();
-        if app.kept.listed {
+        let (stopped, is_listed, is_declared) =
+            (self.stops, app.kept.listed, app.declared.is_some());
+        self.update(id, |app| {
+            app.run = None;
+            app.kept.live = Live::default();
+            app.kept.stopped = stopped;
+            app.kept.admin_gpus &= !app.kept.pins.is_empty() || app.kept.settings.gpus.is_some();
+        });
+        if is_listed {
             self.unlist_oldest(id.uid);
-        } else if app.declared.is_none() {
-            self.apps.remove(id);
+        } else if !is_declared {
+            self.remove(id);
         }
     }
 
@@ -167,20 +177,15 @@ impl Node {
             app.is_running() && !app.kept.live.admitted && self.limit(id.uid).is_some()
         });
         for id in Vec::from_iter(new.map(|(id, _)| id.clone())) {
-            if let Some(app) = self.apps.get_mut(&id) {
-                Arc::make_mut(app).kept.live.admitted = true;
-            }
+            self.update(&id, |app| app.kept.live.admitted = true);
         }
     }
 
     fn unlist_oldest(&mut self, uid: u32) {
-        let spare = self.apps.iter().filter(|(id, app)| {
-            id.uid == uid && app.run.is_none() && app.declared.is_none() && !app.has_hand_settings()
-        });
-        if spare.clone().count() > MAX_LISTED
-            && let Some((oldest, _)) = spare.min_by_key(|(_, app)| app.kept.stopped)
-        {
-            self.apps.remove(&oldest.clone());
+        let spare = self.sums().spare.get(&uid);
+        let surplus = spare.filter(|spare| spare.len() > MAX_LISTED);
+        if let Some((_, oldest)) = surplus.and_then(|spare| spare.first()).cloned() {
+            self.remove(&oldest);
         }
     }
 
@@ -258,6 +263,6 @@ impl Node {
             app.kept.last.memory.clone_from(&run.request.memory);
             app.kept.last.min_memory = run.request.min_memory;
         }
-        self.apps.insert(id.clone(), Arc::new(app));
+        self.put(id, app);
     }
 }

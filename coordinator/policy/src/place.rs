@@ -16,21 +16,10 @@ impl<'a> Trial<'a> {
         self.node.present().filter(open).collect()
     }
 
-    /// How many of the app's replicas run on each of `gpus`.
-    fn replicas(&self, app: &App, gpus: &[&Gpu]) -> Vec<usize> {
-        let mut counts = vec![0; gpus.len()];
-        let apps = self.node.apps.iter();
-        // A group's name is its user's own. Equal requests are alike whoever makes them.
-        let grouped = app.setting(|r| &r.group).is_some();
-        let apps = apps.filter(|(id, _)| !grouped || id.uid == self.id.uid);
-        for (_, other) in apps.filter(|(_, other)| app.is_like(other)) {
-            for uuid in other.bound() {
-                if let Some(place) = gpus.iter().position(|gpu| gpu.uuid() == uuid) {
-                    counts[place] += 1;
-                }
-            }
-        }
-        counts
+    /// How many of the app's replicas run on `gpu`.
+    fn replicas(&self, app: &App, gpu: &Gpu) -> usize {
+        let counts = &self.node.sums().replicas;
+        (counts.get(&(app.kin(self.id), gpu.uuid())).copied()).unwrap_or(0)
     }
 
     /// Lower is emptier.
@@ -63,9 +52,8 @@ impl<'a> Trial<'a> {
                 let lines = (gpus.iter()).map(|gpu| self.summary(&draft, gpu, offer(gpu).err()));
                 return Err(self.no_place(app, count, &lines.collect::<Vec<_>>()));
             }
-            let ranked = fitting.iter().zip(self.replicas(app, &fitting));
-            let best = ranked.min_by_key(|(gpu, replicas)| (*replicas, self.fullness(gpu)));
-            if let Some((gpu, _)) = best
+            let rank = |gpu: &&Gpu| (self.replicas(app, gpu), self.fullness(gpu));
+            if let Some(gpu) = fitting.into_iter().min_by_key(rank)
                 && self.bind(&mut draft, gpu, position, Fit::Always).is_ok()
             {
                 chosen.push((position, gpu));

@@ -5,7 +5,7 @@
 
 use crate::start::{Ask, Wish};
 use crate::trial::{Fit, Trial};
-use crate::{AppId, Node, Refusal, app::App, ledger::Ledger};
+use crate::{AppId, Node, Refusal, app::App};
 use gpushare_protocol::uuid::Uuid;
 use std::sync::Arc;
 
@@ -45,7 +45,7 @@ impl Node {
         if self.queue_place(id).is_none() {
             let mut awaited = Vec::new();
             (self.queue.iter()).for_each(|waiter| extend(&mut awaited, &waiter.awaits));
-            match self.turn(&Ledger::of(self), id, ask, &awaited)? {
+            match self.turn(id, ask, &awaited)? {
                 Turn::Admitted(app) => self.commit(id, *app),
                 Turn::Waits(waiter) => self.queue.push(waiter.into()),
             }
@@ -61,7 +61,7 @@ impl Node {
         }
         let waiters = std::mem::take(&mut self.queue);
         let before = waiters.len();
-        let (mut ledger, mut awaited) = (Ledger::of(self), Vec::new());
+        let mut awaited = Vec::new();
         for mut waiter in waiters {
             let id = &waiter.id;
             if !self.is_first(id, &waiter.ask) {
@@ -73,11 +73,10 @@ impl Node {
                 .is_some_and(|app| !app.kept.pins.is_empty());
             let behind = waiter.awaits.iter().all(|gpu| awaited.contains(gpu));
             if pinned || !behind || waiter.awaits.is_empty() {
-                match self.turn(&ledger, id, &waiter.ask, &awaited) {
+                match self.turn(id, &waiter.ask, &awaited) {
                     Ok(Turn::Waits(again)) => waiter = Arc::from(again),
                     Ok(Turn::Admitted(app)) => {
                         self.commit(id, *app);
-                        ledger = Ledger::of(self);
                         continue;
                     }
                     Err(_) => continue,
@@ -89,15 +88,9 @@ impl Node {
         self.queue.len() < before
     }
 
-    fn turn(
-        &self,
-        ledger: &Ledger,
-        id: &AppId,
-        ask: &Ask,
-        awaited: &[Uuid],
-    ) -> Result<Turn, Refusal> {
+    fn turn(&self, id: &AppId, ask: &Ask, awaited: &[Uuid]) -> Result<Turn, Refusal> {
         let app = self.draft(id, ask)?;
-        let mut trial = Trial::new(self, ledger, id);
+        let mut trial = Trial::new(self, id);
         trial.awaited = awaited;
         let reason = match trial.admit(&app, ask) {
             Ok(app) => return Ok(Turn::Admitted(app.into())),

@@ -3,7 +3,7 @@
 
 use crate::app::{App, AppId, said};
 use crate::insight::{LastRun, UsageReport};
-use crate::{Card, Mode, Node, gpu::Gpu, ledger::Ledger, turns::Share};
+use crate::{Card, Mode, Node, gpu::Gpu, turns::Share};
 use gpushare_protocol::{name::AppName, settings::Request, uuid::Uuid};
 use serde::{Deserialize, Serialize};
 
@@ -196,7 +196,7 @@ pub struct UserReport {
 impl Node {
     /// What only the driver knows is left for the caller to fill in.
     pub fn report_gpus(&self) -> Vec<GpuReport> {
-        let gpus = self.gpus.iter().zip(Ledger::of(self).tallies);
+        let gpus = self.gpus.iter().zip(&self.ledger().tallies);
         Vec::from_iter(gpus.map(|(gpu, tally)| {
             let taken = gpu.mode() == Mode::Exclusive && tally.tenants > 0;
             GpuReport {
@@ -260,7 +260,7 @@ impl Node {
 
     /// The users who have a limit.
     pub fn report_users(&self) -> Vec<UserReport> {
-        let ledger = Ledger::of(self);
+        let ledger = self.ledger();
         let mut uids: Vec<u32> = (self
             .limits
             .keys()
@@ -281,7 +281,7 @@ impl Node {
 
     /// Where a mode's or an admin's promise is broken, as apps that started with no daemon can break it.
     pub fn report_conflicts(&self) -> Vec<String> {
-        let gpus = self.gpus.iter().zip(Ledger::of(self).tallies);
+        let gpus = self.gpus.iter().zip(&self.ledger().tallies);
         let modes = Vec::from_iter(gpus.filter_map(|(gpu, tally)| match gpu.mode() {
             Mode::Exclusive if tally.tenants > 1 => Some(format!(
                 "{gpu} is exclusive but has {} apps; stop or unbind all but one",

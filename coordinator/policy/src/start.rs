@@ -3,7 +3,7 @@
 use crate::app::{App, AppId, Phase};
 use crate::refusal::{Refusal, refuse};
 use crate::trial::{Fit, Obstacle, Trial};
-use crate::{Node, gpu::Gpu, ledger::Ledger};
+use crate::{Node, gpu::Gpu};
 use gpushare_protocol::segment::Quota;
 use gpushare_protocol::settings::{GpuChoice, Request, Wait};
 use gpushare_protocol::{MAX_APPS, uuid::Uuid};
@@ -60,8 +60,7 @@ impl Node {
     pub fn start(&mut self, id: &AppId, ask: &Ask) -> Result<Outcome, Refusal> {
         let mut app = self.draft(id, ask)?;
         if self.is_first(id, ask) {
-            let running = self.apps.iter().filter(|(_, app)| app.is_running());
-            if running.filter(|(other, _)| *other != id).count() >= MAX_APPS {
+            if self.sums().running - usize::from(self.has_started(id)) >= MAX_APPS {
                 refuse!("{MAX_APPS} apps are running, which is the limit; stop one first");
             }
             if let Some(wait) = app.setting(|r| &r.wait).copied() {
@@ -71,7 +70,7 @@ impl Node {
                 }
                 app = self.draft(id, ask)?;
             } else {
-                let trial = Trial::new(self, &Ledger::of(self), id);
+                let trial = Trial::new(self, id);
                 app = trial.admit(&app, ask).map_err(|refusal| {
                     match trial.alone().admit(&app, ask) {
                         Ok(_) => Refusal(format!(
@@ -83,7 +82,7 @@ impl Node {
                 self.leave_queue(id);
             }
         }
-        let admission = Trial::new(self, &Ledger::of(self), id).join(&mut app, ask)?;
+        let admission = Trial::new(self, id).join(&mut app, ask)?;
         app.kept.live.admitted |= self.limit(id.uid).is_some();
         self.commit(id, app);
         Ok(Outcome::Started(admission))
@@ -115,7 +114,7 @@ impl Node {
         }
         let position = app.seats().iter().position(|seat| seat.gpu == uuid);
         let position = position.unwrap_or(app.seats().len());
-        let trial = Trial::new(self, &Ledger::of(self), id);
+        let trial = Trial::new(self, id);
         trial.bind_or_explain(&mut app, gpu, position, Fit::ByMode)?;
         app.run.get_or_insert_default().phase = Phase::Seated;
         self.commit(id, app);

@@ -1,11 +1,11 @@
 //! What outlives the daemon.
 
+use crate::Node;
 use crate::app::{AppId, Kept, is_default};
 use crate::gpu::{Card, Gpu, GpuSettings};
-use crate::{Node, ledger::Ledger};
 use gpushare_protocol::{name::AppName, settings::Amount};
 use serde::{Deserialize, Serialize};
-use std::{borrow::Cow, sync::Arc};
+use std::borrow::Cow;
 
 /// A missing GPU is known from the file alone, and sums of its reservations must not wrap.
 const LARGEST_CARD: u64 = 1 << 44;
@@ -57,7 +57,7 @@ impl StoredApp<'_> {
 
 impl Node {
     pub fn stored(&self) -> Stored<'_> {
-        let gpus = self.gpus.iter().zip(Ledger::of(self).tallies);
+        let gpus = self.gpus.iter().zip(&self.ledger().tallies);
         let gpus = gpus.filter(|(gpu, tally)| !is_default(&gpu.by_hand) || tally.tenants > 0);
         let apps = self.apps.iter();
         let apps = apps.filter(|(_, app)| app.kept.listed || !app.kept.live.is_blank());
@@ -86,12 +86,14 @@ impl Node {
 
     /// Takes up what an earlier daemon stored. Call it before any other event.
     pub fn restore(&mut self, stored: Stored<'_>) {
-        for mut gpu in stored.gpus {
-            gpu.card.usable = gpu.card.usable.min(LARGEST_CARD);
-            if self.gpu(gpu.card.uuid).is_none() {
-                self.gpus.push(Gpu::absent(gpu.card, gpu.settings));
+        self.change_gpus(|node| {
+            for mut gpu in stored.gpus {
+                gpu.card.usable = gpu.card.usable.min(LARGEST_CARD);
+                if node.gpu(gpu.card.uuid).is_none() {
+                    node.gpus.push(Gpu::absent(gpu.card, gpu.settings));
+                }
             }
-        }
+        });
         (self.limits).extend(stored.users.iter().map(|user| (user.uid, user.memory)));
         for StoredApp { uid, name, kept } in stored.apps {
             self.stops = self.stops.max(kept.stopped);
@@ -99,7 +101,7 @@ impl Node {
                 uid,
                 name: name.into_owned(),
             };
-            Arc::make_mut(self.apps.entry(id).or_default()).kept = kept.into_owned();
+            self.upsert(&id, |app| app.kept = kept.into_owned());
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Whether one app may have a quota on a GPU, given everybody else.
 
 use crate::app::{App, AppId};
-use crate::ledger::{Ledger, Tally};
+use crate::ledger::Tally;
 use crate::{Mode, Node, gpu::Gpu};
 use gpushare_protocol::{segment::Quota, uuid::Uuid};
 
@@ -47,8 +47,8 @@ pub(crate) struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(node: &'a Node, ledger: &Ledger, id: &'a AppId) -> Self {
-        let (others, charged) = ledger.without(node, id);
+    pub fn new(node: &'a Node, id: &'a AppId) -> Self {
+        let (others, charged) = node.ledger().without(node, id);
         Self {
             node,
             id,

@@ -18,8 +18,6 @@ pub struct Attachment {
     /// In a container's share: the folder through which the segment's path leads.
     home: Option<File>,
     uid: u32,
-    /// Until it has been looked at for a move that an earlier daemon began.
-    pub is_new: bool,
     /// When the daemon found it.
     pub since: Instant,
     truncated: Cell<bool>,
@@ -64,7 +62,6 @@ impl Attachment {
             uid: id.uid,
             since: Instant::now(),
             truncated: truncated.into(),
-            is_new: true,
             known: Vec::new(),
             placement: Vec::new(),
         }))
@@ -106,12 +103,18 @@ impl Attachment {
         self.truncated.get()
     }
 
-    /// Drops dead processes, and says whether the app has ended.
-    pub fn reap(&self) -> bool {
-        self.touch(|segment| {
-            segment.reap(None);
-            as_user(self.uid, || segment.retire_if_abandoned())
-        })
+    /// Drops dead processes. It asks the kernel about each.
+    pub fn reap(&self) {
+        self.touch(|segment| segment.reap(None));
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.touch(|segment| as_user(self.uid, || segment.retire_if_abandoned()))
+    }
+
+    /// The most processes that it has had at once.
+    pub fn breadth(&self) -> usize {
+        self.touch(|segment| segment.slots().used().len())
     }
 
     /// The segment's terms and placement, if somebody else has written to them.

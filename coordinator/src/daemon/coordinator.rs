@@ -1,22 +1,18 @@
-//! The daemon's operations. Each looks at the node afresh, asks the policy, and has the outcome
-//! stored and published before it returns.
+//! The daemon's operations. Each looks at the node, asks the policy, and has the outcome stored
+//! and published before it returns.
 
 mod moves;
+mod status;
 
-use super::observer::Observer;
 use super::sampler::{Freshness, Sampler};
 use super::timekeeper::Timekeeper;
 use super::{home::Home, roster::Roster, shares::Shares, store::Store, usage::Usage};
-use crate::control::{DaemonReport, STATUS_VERSION, Scope, Status};
-use crate::{config::Config, users};
-use gpushare_policy::insight::History;
+use super::{observer::Observer, pace::Pace};
+use crate::{config::Config, control::Scope, users};
 use gpushare_policy::{AppId, Ask, Caller, Change, Node, Outcome, Refusal};
 use gpushare_protocol::{folder::Folder, text::Plain, uuid::Uuid};
 use std::os::{fd::OwnedFd, unix::fs::MetadataExt};
 use tracing::{error, info};
-
-/// The most outside processes that are reported for one GPU.
-const MAX_OUTSIDERS: usize = 256;
 
 pub struct Coordinator {
     pub node: Node,
@@ -24,6 +20,9 @@ pub struct Coordinator {
     pub moves: moves::Moves,
     pub(super) roster: Roster,
     sampler: Sampler,
+    pace: Pace,
+    /// Whether the request at hand has shared an earlier look.
+    has_glanced: bool,
     usage: Usage,
     store: Store,
     timekeeper: Timekeeper,
@@ -64,6 +63,8 @@ impl Coordinator {
             moves: moves::Moves::new(&store.path),
             roster: Roster::new(home, shares),
             sampler,
+            pace: Pace::default(),
+            has_glanced: false,
             usage: Usage::default(),
             store,
             timekeeper,
@@ -101,14 +102,32 @@ impl Coordinator {
 
     /// Brings the node up to date with apps, segments and cards, and serves the queue.
     pub(super) fn look(&mut self, freshness: Freshness) {
-        self.roster.refresh(&mut self.node);
-        self.take_up_journeys();
-        self.roster.adopt(&mut self.node);
+        self.roster.refresh(&mut self.node, true);
+        let found = std::mem::take(&mut self.roster.found);
+        self.take_up_journeys(&found);
+        self.roster.adopt_all(&mut self.node);
         self.close_runs();
         if self.sampler.sample(freshness) {
             self.see_usage();
         }
         self.queue_moved |= self.node.advance();
+        self.pace.note(freshness, self.roster.breadth());
+        self.has_glanced = false;
+    }
+
+    /// The same if it is due. Else it sees only the apps that have come or gone, and `ids`.
+    fn glance<'a>(&mut self, freshness: Freshness, ids: impl IntoIterator<Item = &'a AppId>) {
+        if self.pace.is_due(freshness) {
+            return self.look(freshness);
+        }
+        self.roster.refresh(&mut self.node, false);
+        let mut found = std::mem::take(&mut self.roster.found);
+        self.take_up_journeys(&found);
+        found.extend(ids.into_iter().cloned());
+        (found.iter()).for_each(|id| self.roster.adopt(&mut self.node, id));
+        self.close_runs();
+        self.queue_moved |= self.node.advance();
+        self.has_glanced = true;
     }
 
     /// Tells the node of the latest survey, together with the apps' figures that go with it.
@@ -137,7 +156,7 @@ impl Coordinator {
     /// Asks the policy. Nobody is refused on the strength of an old survey.
     fn decide<T>(&mut self, decide: impl Fn(&mut Node) -> Result<T, Refusal>) -> Result<T, String> {
         let mut outcome = decide(&mut self.node);
-        if outcome.is_err() && self.sampler.is_shared() {
+        if outcome.is_err() && (self.has_glanced || self.sampler.is_shared()) {
             self.look(Freshness::Now);
             outcome = decide(&mut self.node);
         }
@@ -154,9 +173,10 @@ impl Coordinator {
         self.close_runs();
         self.list_shares();
         self.unsaved |= std::mem::take(&mut self.roster.changed);
-        self.roster.publish(&self.node, ..);
+        let ids = self.node.take_news();
+        self.roster.publish(&self.node, &ids);
         self.follow_holds();
-        self.timekeeper.follow(&self.node, &self.roster);
+        self.timekeeper.follow(&self.node, &self.roster, &ids);
     }
 
     pub(super) fn find(&mut self, id: &AppId) -> Result<(), String> {
@@ -168,7 +188,7 @@ impl Coordinator {
 
     pub fn start_app(&mut self, id: &AppId, ask: &Ask) -> Result<Outcome, String> {
         self.find(id)?;
-        self.look(Freshness::Recent);
+        self.glance(Freshness::Recent, [id]);
         let outcome = self.decide(|node| node.start(id, ask));
         if self.roster.shares.has(id) && self.node.has_started(id) {
             self.node.confine(id, &[]);
@@ -180,7 +200,7 @@ impl Coordinator {
 
     pub fn enter(&mut self, id: &AppId, gpu: Uuid) -> Result<(), String> {
         self.find(id)?;
-        self.look(Freshness::Recent);
+        self.glance(Freshness::Recent, [id]);
         let outcome = self.decide(|node| node.enter(id, gpu));
         self.settle();
         outcome
@@ -197,7 +217,10 @@ impl Coordinator {
         caller: Caller,
         changes: &[Change],
     ) -> Result<(Vec<String>, Node), String> {
-        self.look(Freshness::Recent);
+        match changes {
+            [Change::Set { app, .. }] => self.glance(Freshness::Recent, [app]),
+            _ => self.look(Freshness::Recent),
+        }
         for uid in changes.iter().filter_map(Change::user) {
             self.node.name_user(uid, users::name);
         }
@@ -223,22 +246,7 @@ impl Coordinator {
         if outcome.is_ok() {
             self.queue_moved |= self.node.advance();
         }
-        match changes {
-            // A quota changes no other app's terms but by the room that it leaves, which is
-            // always in flux and can wait for the next round.
-            [Change::Set { app, settings }]
-                if settings.gpus.is_none() && !self.queue_moved && !self.roster.changed =>
-            {
-                self.roster.publish(&self.node, app.clone()..=app.clone());
-                if settings.weight.is_some()
-                    || settings.compute.is_some()
-                    || settings.priority.is_some()
-                {
-                    self.timekeeper.follow(&self.node, &self.roster);
-                }
-            }
-            _ => self.settle(),
-        }
+        self.settle();
         let lines = outcome?;
         let unreached = changes.iter().find_map(|change| self.unreached(change));
         let lines = unreached.map_or(lines, |line| vec![line]);
@@ -262,105 +270,6 @@ impl Coordinator {
         })
     }
 
-    pub fn status(&mut self) -> Status {
-        self.look(Freshness::Recent);
-        self.settle();
-        let mut gpus = self.node.report_gpus();
-        for gpu in &mut gpus {
-            let sample = self
-                .sampler
-                .latest()
-                .gpus
-                .iter()
-                .find(|sample| sample.card.uuid == gpu.uuid);
-            gpu.used = sample.and_then(|sample| sample.used);
-            if let Some(usage) = self.usage.on(gpu.uuid) {
-                gpu.outside = Some(usage.outside);
-                gpu.outside_processes = usage
-                    .outsiders
-                    .iter()
-                    .take(MAX_OUTSIDERS)
-                    .copied()
-                    .collect();
-            }
-        }
-        let apps = self.node.report_apps().map(|(id, mut report)| {
-            let processes = self
-                .roster
-                .apps
-                .get(id)
-                .map(|app| app.processes(self.pid_namespace));
-            let processes = processes.unwrap_or_default();
-            for binding in &mut report.bindings {
-                let cached = self.roster.apps.get(id).map(|app| app.cached(binding.gpu));
-                binding.cached = cached.unwrap_or(0).min(binding.used);
-                binding.time = self.timekeeper.share(id, binding.gpu).map(Into::into);
-            }
-            let app = self.roster.apps.get(id);
-            (self.observer).fill_in((id, &mut report), app, &self.timekeeper);
-            report.processes = processes.len();
-            report.pids = processes
-                .iter()
-                .filter_map(|pids| pids.local.or(pids.nvml))
-                .collect();
-            report
-        });
-        let mut status = Status {
-            version: STATUS_VERSION,
-            node: users::host(),
-            daemon: Some(DaemonReport {
-                pid: std::process::id(),
-                release: env!("CARGO_PKG_VERSION").into(),
-                scope: self.scope,
-                user: users::name(gpushare_protocol::folder::own_uid()),
-                folder: self.folder.path().display().to_string(),
-                state_file: self.store.path.display().to_string(),
-                config_file: self
-                    .config
-                    .path
-                    .as_ref()
-                    .map(|path| path.display().to_string()),
-            }),
-            gpus,
-            apps: apps.collect(),
-            users: self.node.report_users(),
-            warnings: self.warnings(),
-        };
-        self.describe_shares(self.sampler.latest(), &mut status);
-        status
-    }
-
-    pub fn history(&mut self, seconds: u32) -> History {
-        self.look(Freshness::Lazy);
-        self.settle();
-        (self.observer).history(seconds, |uid| self.node.user_name(uid))
-    }
-
-    pub fn warnings(&self) -> Vec<String> {
-        let survey = self.sampler.latest();
-        let cards = Vec::from_iter(survey.gpus.iter().map(|gpu| &gpu.card));
-        let stuck = "the driver does not answer, so these figures are old; check with `nvidia-smi`";
-        let truncated = self
-            .roster
-            .apps
-            .iter()
-            .filter(|(_, app)| app.is_truncated());
-        let truncated = truncated.map(|(id, _)| {
-            format!(
-                "the segment of {} was truncated, so its figures are unknown; restart it",
-                self.node.label(id)
-            )
-        });
-        (self.sampler.is_stuck.then(|| stuck.into()).into_iter())
-            .chain(survey.problems.iter().cloned())
-            .chain(self.config.warnings(&cards))
-            .chain(self.store.warning.iter().chain(&self.save_problem).cloned())
-            .chain(self.node.report_conflicts())
-            .chain(truncated.take(16))
-            .chain(self.roster.shares.warnings().take(16))
-            .collect()
-    }
-
     /// Becomes readable when an app may have come or gone.
     pub fn descriptor(&self) -> Option<OwnedFd> {
         self.roster.descriptor()
@@ -377,15 +286,19 @@ impl Coordinator {
             // A later round finds the room.
             super::recall::Recall::for_admission(&self.roster);
         }
-        self.roster.refresh(&mut self.node);
-        if self.roster.changed || self.node.has_queue() {
-            self.look(if self.node.has_queue() {
-                Freshness::Recent
-            } else {
-                Freshness::Lazy
-            });
-            self.settle();
+        let is_thorough = self.pace.is_due(Freshness::Lazy);
+        self.roster.refresh(&mut self.node, is_thorough);
+        if self.node.has_queue() {
+            self.look(Freshness::Recent);
+        } else if self.roster.changed {
+            self.glance(Freshness::Lazy, []);
+        } else {
+            if is_thorough {
+                self.pace.note(Freshness::Lazy, self.roster.breadth());
+            }
+            return;
         }
+        self.settle();
     }
 
     /// The slow round, which relies on no event.
@@ -394,6 +307,7 @@ impl Coordinator {
         self.roster.sweep();
         self.roster.scan(&mut self.node);
         self.look(Freshness::Lazy);
+        self.node.mention_all();
         self.settle();
         self.observer.prune(&self.node);
         self.save();

@@ -15,6 +15,7 @@ mod home;
 mod host;
 mod journal;
 mod observer;
+mod pace;
 mod peer;
 mod recall;
 mod record;

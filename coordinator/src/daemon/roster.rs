@@ -7,9 +7,9 @@ use super::shares::Shares;
 use super::watch::{Watch, Watched};
 use gpushare_policy::{AppId, Node};
 use gpushare_protocol::{MAX_APPS, folder::Folder, segment::Segment, text::Plain};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
-use std::{io, ops::RangeBounds, os::fd::OwnedFd};
+use std::{io, os::fd::OwnedFd};
 use tracing::debug;
 
 /// The most segments of one user that are held open, of running and of queued apps.
@@ -22,6 +22,8 @@ pub struct Roster {
     /// The one user of a private daemon.
     only: Option<u32>,
     pub apps: BTreeMap<AppId, Attachment>,
+    /// The apps that have been found since the caller last took these.
+    pub found: BTreeSet<AppId>,
     /// The runs that have ended since the caller last took these.
     pub ended: Vec<(AppId, Attachment)>,
     pub shares: Shares,
@@ -41,6 +43,7 @@ impl Roster {
             folder: home.folder.clone(),
             only: (!home.system).then_some(home.owner),
             apps: BTreeMap::new(),
+            found: BTreeSet::new(),
             ended: Vec::new(),
             shares,
             counts: HashMap::new(),
@@ -61,8 +64,9 @@ impl Roster {
         !self.closed.is_empty()
     }
 
-    /// Brings `node` up to date with the apps that have come and gone.
-    pub fn refresh(&mut self, node: &mut Node) {
+    /// Brings `node` up to date with the apps that have come and gone. Unless it `is_thorough`, the
+    /// dead processes of apps that live on are left for a later call.
+    pub fn refresh(&mut self, node: &mut Node, is_thorough: bool) {
         let (events, now) = (self.watch.events(), Instant::now());
         self.closed
             .extend(events.closed.into_iter().map(|id| (id, now)));
@@ -70,10 +74,12 @@ impl Roster {
             self.scan(node);
         }
         for id in self.closed.keys().cloned().collect::<Vec<_>>() {
-            self.reap(node, &id);
+            self.detach_if_ended(node, &id);
+            (self.apps.get(&id).filter(|_| is_thorough)).inspect(|app| app.reap());
         }
-        self.closed
-            .retain(|id, since| now < *since + AFTER_CLOSE && self.apps.contains_key(id));
+        self.closed.retain(|id, since| {
+            (!is_thorough || now < *since + AFTER_CLOSE) && self.apps.contains_key(id)
+        });
         for id in events.arrived {
             let _ = self.find(node, &id);
         }
@@ -81,7 +87,8 @@ impl Roster {
 
     /// Looks at every app and every folder.
     pub fn scan(&mut self, node: &mut Node) {
-        let ended = self.apps.iter().filter(|(_, app)| app.reap());
+        self.apps.values().for_each(Attachment::reap);
+        let ended = self.apps.iter().filter(|(_, app)| app.has_ended());
         for id in ended.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
             self.detach(node, &id);
         }
@@ -125,15 +132,15 @@ impl Roster {
         }
     }
 
-    fn reap(&mut self, node: &mut Node, id: &AppId) {
-        if self.apps.get(id).is_some_and(Attachment::reap) {
+    fn detach_if_ended(&mut self, node: &mut Node, id: &AppId) {
+        if self.apps.get(id).is_some_and(Attachment::has_ended) {
             self.detach(node, id);
         }
     }
 
     /// Makes sure that the app's present segment is the one that is held.
     pub fn find(&mut self, node: &mut Node, id: &AppId) -> io::Result<()> {
-        self.reap(node, id);
+        self.detach_if_ended(node, id);
         let held = self
             .apps
             .get(id)
@@ -170,10 +177,12 @@ impl Roster {
             None => self.blind = true,
         }
         *self.counts.entry(id.uid).or_default() += 1;
+        // Its processes may have ended before the watch began.
+        app.reap();
         self.apps.insert(id.clone(), app);
+        self.found.insert(id.clone());
         self.changed = true;
-        // It may have ended before the watch began.
-        self.reap(node, id);
+        self.detach_if_ended(node, id);
         Ok(())
     }
 
@@ -191,28 +200,43 @@ impl Roster {
         }
     }
 
-    /// Takes in the terms that others have written into segments.
-    pub fn adopt(&mut self, node: &mut Node) {
+    /// Takes in the terms that others have written into an app's segment.
+    pub fn adopt(&mut self, node: &mut Node, id: &AppId) {
+        self.changed |= (self.apps.get_mut(id)).is_some_and(|app| adopt(node, id, app));
+    }
+
+    pub fn adopt_all(&mut self, node: &mut Node) {
         for (id, app) in &mut self.apps {
-            if let Some((terms, placement)) = app.news() {
-                match app.is_contained() {
-                    true => node.adopt_contained(id, &terms, &placement),
-                    false => node.adopt(id, &terms, &placement, |gpu| app.held(gpu)),
-                }
-                self.changed = true;
-            }
+            self.changed |= adopt(node, id, app);
         }
     }
 
+    /// How many processes a look at all apps goes over. An app with none counts as one.
+    pub fn breadth(&self) -> usize {
+        self.apps.values().map(|app| app.breadth().max(1)).sum()
+    }
+
     /// Writes the terms of the apps among `ids` into their segments.
-    pub fn publish(&mut self, node: &Node, ids: impl RangeBounds<AppId> + Clone) {
-        // Both are in the order of the ids.
-        let mut apps = self.apps.range_mut(ids.clone());
-        node.terms(ids, |id, terms, placement| {
-            if let Some((_, app)) = apps.find(|(other, _)| *other == id) {
-                app.publish(terms, placement);
+    pub fn publish(&mut self, node: &Node, ids: &BTreeSet<AppId>) {
+        for id in ids {
+            if let Some((app, terms)) = self.apps.get_mut(id).zip(node.terms(id)) {
+                app.publish(&terms, node.placement(id));
                 app.publish_reuse(node.reuse(id));
             }
-        });
+        }
     }
+}
+
+/// Whether there was anything to take in.
+fn adopt(node: &mut Node, id: &AppId, app: &mut Attachment) -> bool {
+    let Some((terms, placement)) = app.news() else {
+        return false;
+    };
+    match app.is_contained() {
+        true => node.adopt_contained(id, &terms, &placement),
+        false => node.adopt(id, &terms, &placement, |gpu| app.held(gpu)),
+    }
+    // What the node has not taken in is to be written over.
+    node.mention(id);
+    true
 }

@@ -3,13 +3,13 @@
 
 use super::guard::touching;
 use super::{attachment::Attachment, roster::Roster, shares::Board};
-use gpushare_policy::turns::{Key, Micros, Order, Sample, Share, Turns};
+use gpushare_policy::turns::{Key, Micros, Order, Sample, Share, Terms, Turns};
 use gpushare_policy::{AppId, Node, insight::Measured};
 use gpushare_protocol::segment::{Activity, Segment};
 use gpushare_protocol::{MAX_GPUS, uuid::Uuid};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::os::{fd::OwnedFd, unix::net::UnixDatagram};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -75,12 +75,49 @@ fn write(segment: &Segment, key: Key, entry: usize, order: Order) {
 struct Table {
     turns: Turns,
     players: HashMap<Key, Player>,
+    last_key: Key,
     epoch: Instant,
 }
 
 impl Table {
     fn now(&self) -> Micros {
         self.epoch.elapsed().as_micros() as Micros
+    }
+
+    /// Takes on a run, and gives its key.
+    fn admit(&mut self, segment: &Arc<Segment>) -> Key {
+        let mut keys =
+            (1..).map(|step| (self.last_key + step) % (u32::MAX as Key / MAX_GPUS as Key));
+        let key = (keys.find(|key| !self.players.contains_key(key))).unwrap_or_default();
+        // An earlier daemon may have left orders.
+        touching(|| (0..MAX_GPUS).for_each(|entry| write(segment, 0, entry, Order::default())));
+        let player = Player {
+            segment: segment.clone(),
+            seats: Vec::new(),
+        };
+        self.players.insert(key, player);
+        self.last_key = key;
+        key
+    }
+
+    fn seat(&mut self, key: Key, terms: Terms, gpus: &[Uuid], now: Micros) {
+        let Some(player) = self.players.get_mut(&key) else {
+            return;
+        };
+        for seat in player.seats.iter().filter(|it| !gpus.contains(&it.gpu)) {
+            self.turns.seat(seat.gpu, key, None, now);
+        }
+        player.sit(gpus, now);
+        for seat in &player.seats {
+            self.turns.seat(seat.gpu, key, Some(terms), now);
+        }
+    }
+
+    /// Forgets a run that has ended.
+    fn dismiss(&mut self, key: Key, now: Micros) {
+        for seat in self.players.remove(&key).iter().flat_map(|it| &it.seats) {
+            self.turns.seat(seat.gpu, key, None, now);
+        }
     }
 
     fn answer(&mut self, bell: &UnixDatagram) {
@@ -140,7 +177,6 @@ pub struct Timekeeper {
     nudge: Arc<OwnedFd>,
     /// Each running app's number, which is small enough for a ticket.
     keys: HashMap<AppId, Key>,
-    last_key: Key,
 }
 
 fn cannot_start(error: impl Display) -> String {
@@ -152,6 +188,7 @@ impl Timekeeper {
         let table = Table {
             turns: Turns::default(),
             players: HashMap::new(),
+            last_key: 0,
             epoch: Instant::now(),
         };
         let nudge = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
@@ -159,7 +196,6 @@ impl Timekeeper {
             table: Arc::new(Mutex::new(table)),
             nudge: Arc::new(nudge.map_err(cannot_start)?),
             keys: HashMap::new(),
-            last_key: 0,
         })
     }
 
@@ -176,53 +212,30 @@ impl Timekeeper {
         started.map(drop).map_err(cannot_start)
     }
 
-    /// Follows the node's apps and their terms. Their segments say so when it returns.
-    pub fn follow(&mut self, node: &Node, roster: &Roster) {
+    /// Follows the node's modes, and the terms of the apps among `ids`. Their segments say so when
+    /// it returns.
+    pub fn follow(&mut self, node: &Node, roster: &Roster, ids: &BTreeSet<AppId>) {
         let table = &mut *self.table.lock();
         let now = table.now();
-        let mut seated: BTreeMap<Uuid, BTreeMap<_, _>> = BTreeMap::new();
-        self.keys.retain(|id, key| {
-            let is_same_run = |segment| Arc::ptr_eq(segment, &table.players[key].segment);
-            let runs_on = roster
-                .apps
-                .get(id)
-                .is_some_and(|app| is_same_run(app.segment()));
-            runs_on || table.players.remove(key).is_none()
-        });
-        for (id, terms, gpus) in node.claims() {
-            let Some(segment) = roster.apps.get(id).map(|app| app.segment()) else {
-                continue;
-            };
-            let key = self.keys.get(id).copied().unwrap_or_else(|| {
-                let mut keys =
-                    (1..).map(|step| (self.last_key + step) % (u32::MAX as Key / MAX_GPUS as Key));
-                self.last_key = keys
-                    .find(|key| !table.players.contains_key(key))
-                    .unwrap_or_default();
-                // An earlier daemon may have left orders.
-                touching(|| {
-                    (0..MAX_GPUS).for_each(|entry| write(segment, 0, entry, Order::default()))
-                });
-                self.keys.insert(id.clone(), self.last_key);
-                self.last_key
-            });
-            let new = || Player {
-                segment: segment.clone(),
-                seats: Vec::new(),
-            };
-            let player = table.players.entry(key).or_insert_with(new);
-            touching(|| player.sit(gpus.collect(), now));
-            for seat in &player.seats {
-                seated.entry(seat.gpu).or_default().insert(key, terms);
-            }
-        }
         for (gpu, is_time_sliced) in node.time_sliced() {
-            table.turns.seat(
-                gpu,
-                is_time_sliced,
-                seated.remove(&gpu).unwrap_or_default(),
-                now,
-            );
+            table.turns.set_mode(gpu, is_time_sliced, now);
+        }
+        for id in ids {
+            let run = roster.apps.get(id).map(Attachment::segment);
+            let run = run.zip(node.claim(id));
+            if let Some(&key) = self.keys.get(id)
+                && (run.as_ref())
+                    .is_none_or(|(new, _)| !Arc::ptr_eq(new, &table.players[&key].segment))
+            {
+                table.dismiss(key, now);
+                self.keys.remove(id);
+            }
+            if let Some((segment, (terms, gpus))) = run {
+                let known = self.keys.get(id).copied();
+                let key = known.unwrap_or_else(|| table.admit(segment));
+                self.keys.extend(known.is_none().then(|| (id.clone(), key)));
+                touching(|| table.seat(key, terms, &gpus, now));
+            }
         }
         table.step();
         if table.turns.is_watching() {
@@ -245,11 +258,11 @@ impl Timekeeper {
 
 impl Player {
     /// Makes `gpus` its seats.
-    fn sit(&mut self, gpus: Vec<Uuid>, now: Micros) {
+    fn sit(&mut self, gpus: &[Uuid], now: Micros) {
         for seat in self.seats.extract_if(.., |seat| !gpus.contains(&seat.gpu)) {
             write(&self.segment, 0, seat.entry, Order::default());
         }
-        for gpu in gpus {
+        for &gpu in gpus {
             if !self.seats.iter().any(|seat| seat.gpu == gpu)
                 && let Some(entry) = self.segment.layout().find(gpu)
             {
@@ -270,7 +283,7 @@ impl Player {
 impl Drop for Timekeeper {
     fn drop(&mut self) {
         for (_, mut player) in self.table.lock().players.drain() {
-            touching(|| player.sit(Vec::new(), 0));
+            touching(|| player.sit(&[], 0));
         }
     }
 }

@@ -7,7 +7,7 @@ mod set;
 use crate::app::{App, AppId, Kept};
 use crate::refusal::{Refusal, refuse, several};
 use crate::trial::{Fit, Obstacle, Trial};
-use crate::{GpuSettings, Node, gpu::Gpu, ledger::Ledger};
+use crate::{GpuSettings, Node, gpu::Gpu};
 use gpushare_protocol::segment::Quota;
 use gpushare_protocol::settings::{Amount, GpuRef, Request};
 use serde::{Deserialize, Serialize};
@@ -94,7 +94,7 @@ impl Node {
                 let mut lines = Vec::new();
                 let is_new = !self.apps.contains_key(app);
                 if is_new {
-                    self.apps.insert(app.clone(), Default::default());
+                    self.put(app, App::default());
                     lines.push(format!(
                         "{} has not run yet; this holds for its first start",
                         self.label(app)
@@ -102,7 +102,7 @@ impl Node {
                 }
                 let done = self.edit(caller, app, |edit| edit.bind(gpu, *memory));
                 if is_new && done.is_err() {
-                    self.apps.remove(app);
+                    self.remove(app);
                 }
                 Ok([done?, lines].concat())
             }
@@ -149,7 +149,7 @@ impl Node {
             refuse!("{name} is being moved, parked or resumed; wait for that to end");
         }
         let mut edit = Edit {
-            trial: Trial::new(self, &Ledger::of(self), id),
+            trial: Trial::new(self, id),
             caller,
             before,
             app: before.clone(),
@@ -207,7 +207,7 @@ impl Node {
             (None, None) => "",
         };
         if remark.is_empty() {
-            self.apps.remove(id);
+            self.remove(id);
         } else {
             self.commit(id, app);
         }

@@ -3,7 +3,7 @@
 use super::Done;
 use crate::app::{App, AppId};
 use crate::refusal::{Refusal, refuse, several};
-use crate::{GpuSettings, Mode, Node, gpu::Gpu, ledger::Ledger};
+use crate::{GpuSettings, Mode, Node, gpu::Gpu};
 use gpushare_protocol::segment::Quota;
 use gpushare_protocol::settings::{Amount, GpuRef, Human};
 
@@ -113,7 +113,7 @@ impl Node {
         changed
             .into_iter()
             .for_each(|(id, app)| self.commit(&id, app));
-        let ledger = Ledger::of(self);
+        let ledger = self.ledger();
         let is_over = |uid: &u32| {
             self.limit(*uid)
                 .is_some_and(|limit| ledger.charge(*uid) > limit)
@@ -154,7 +154,7 @@ impl Node {
             app.seat(gpu.uuid())
                 .is_some_and(|seat| seat.bound && seat.quota.bytes().is_none())
         };
-        if Ledger::of(self).charge(uid) > limit
+        if self.ledger().charge(uid) > limit
             || bindings.iter().any(|(_, app, gpu)| unlimited(app, gpu))
         {
             refuse!(

@@ -5,7 +5,7 @@ use super::{Denial, Errand, Facts, Member, Party};
 use crate::app::{App, AppId};
 use crate::refusal::{Refusal, refuse, several};
 use crate::trial::{Fit, Obstacle, Trial};
-use crate::{Caller, Change, Mode, Node, gpu::Gpu, ledger::Ledger};
+use crate::{Caller, Change, Mode, Node, gpu::Gpu};
 use gpushare_protocol::segment::Quota;
 use gpushare_protocol::settings::{Amount, GpuRef, Human};
 
@@ -253,7 +253,7 @@ impl Node {
         app: &mut App,
         journey: &mut Journey,
     ) -> Result<(), Denial> {
-        let trial = Trial::new(self, &Ledger::of(self), id);
+        let trial = Trial::new(self, id);
         let mut after = app.clone();
         let route = journey.route.as_ref();
         let arrives = |gpu| route.is_some_and(|route| route.to == gpu);

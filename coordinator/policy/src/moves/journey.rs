@@ -5,7 +5,6 @@ use crate::{Node, gpu::Gpu, ledger::Claim};
 use gpushare_protocol::segment::Goal;
 use gpushare_protocol::{settings::Amount, uuid::Uuid};
 use serde::{Deserialize, Serialize};
-use std::sync::Arc;
 
 /// Any step can be taken again, so a restarted daemon goes on from the recorded one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -208,15 +207,16 @@ impl Node {
 
     /// The apps that are parked or under way.
     pub fn journeys(&self) -> impl Iterator<Item = (&AppId, &Journey)> {
-        let apps = self.apps.iter();
-        apps.filter_map(|(id, app)| Some((id, app.journey()?)))
+        let travellers = self.sums().travellers.iter();
+        travellers.filter_map(|id| Some((id, self.journey(id)?)))
     }
 
     /// Takes up an earlier daemon's journey, for an app that has arrived and is not yet adopted.
     pub fn take_up(&mut self, id: &AppId, journey: Journey) {
-        let app = self.apps.get_mut(id).map(Arc::make_mut);
-        if let Some(run) = app.and_then(|app| app.run.as_mut()) {
-            run.journey = Some(journey);
-        }
+        self.update(id, |app| {
+            if let Some(run) = &mut app.run {
+                run.journey = Some(journey);
+            }
+        });
     }
 }

@@ -6,7 +6,7 @@
 
 use super::{Errand, Facts, Party};
 use crate::app::AppId;
-use crate::{Caller, Node, ledger::Ledger};
+use crate::{Caller, Node};
 use gpushare_protocol::{name::AppName, uuid::Uuid};
 use serde::{Deserialize, Serialize};
 use std::{cmp::Reverse, collections::BTreeMap};
@@ -87,7 +87,7 @@ impl Node {
     /// The moves that would narrow a gap, the best first, each with its app's place in `apps`.
     fn helpful(&self, apps: &[(&AppId, &Party)]) -> impl Iterator<Item = (usize, Proposal)> {
         let percent = |bytes: i128, usable: u64| bytes * 100 / i128::from(usable.max(1));
-        let loads = self.gpus.iter().zip(Ledger::of(self).tallies);
+        let loads = self.gpus.iter().zip(&self.ledger().tallies);
         let loads = Vec::from_iter(loads.map(|(gpu, tally)| {
             let taken = i128::from(gpu.card.usable) - tally.room(gpu);
             let load = percent(taken, gpu.card.usable) + CROWDING * tally.running as i128;

@@ -32,6 +32,10 @@ struct Turn {
 #[derive(Default)]
 pub struct Arena {
     members: BTreeMap<Key, Member>,
+    /// The apps that a step would leave as they are, and so need not visit. Each wakes by ringing.
+    sleepers: BTreeMap<Key, Member>,
+    /// Whether all but a soloist are paced. The sleepers' orders go by it.
+    all_report: bool,
     is_time_sliced: bool,
     /// The one app that is using the GPU, and so goes unpaced until another wakes.
     soloist: Option<Key>,
@@ -50,26 +54,31 @@ pub struct Arena {
 }
 
 impl Arena {
-    pub fn seat(&mut self, is_time_sliced: bool, apps: BTreeMap<Key, Terms>, now: Micros) {
-        let seated = self
-            .members
-            .iter()
-            .map(|(key, member)| (key, &member.terms));
-        if self.is_time_sliced == is_time_sliced && seated.eq(&apps) {
+    pub fn set_mode(&mut self, is_time_sliced: bool, now: Micros) {
+        if std::mem::replace(&mut self.is_time_sliced, is_time_sliced) != is_time_sliced {
+            self.unsettle(now);
+        }
+    }
+
+    pub fn seat(&mut self, app: Key, terms: Option<Terms>, now: Micros) {
+        if self.find(app).map(|member| member.terms) == terms {
             return;
         }
-        self.members.retain(|key, _| apps.contains_key(key));
-        for (key, terms) in apps {
-            self.members
-                .entry(key)
-                .or_insert_with(|| Member::new(terms, now))
-                .terms = terms;
+        let member = (self.members.remove(&app)).or_else(|| self.sleepers.remove(&app));
+        if let Some(terms) = terms {
+            let mut member = member.unwrap_or_else(|| Member::new(terms, now));
+            member.terms = terms;
+            self.members.insert(app, member);
         }
-        (self.is_time_sliced, self.seated_at) = (is_time_sliced, now);
-        (self.soloist, self.is_unsettled) = (None, true);
+        self.unsettle(now);
+    }
+
+    fn unsettle(&mut self, now: Micros) {
+        (self.soloist, self.is_unsettled, self.seated_at) = (None, true, now);
     }
 
     pub fn wake(&mut self, app: Key, now: Micros) {
+        self.members.extend(self.sleepers.remove_entry(&app));
         let Some(member) = self.members.get_mut(&app) else {
             return;
         };
@@ -269,8 +278,11 @@ impl Arena {
             return;
         }
         // A capped app's neighbours report too, or it would be charged for their time.
-        let is_shared = self.is_time_sliced && self.members.len() > 1;
+        let is_shared = self.is_time_sliced && self.members.len() + self.sleepers.len() > 1;
         let all_report = is_shared || self.members.values().any(Member::is_capped);
+        if std::mem::replace(&mut self.all_report, all_report) != all_report {
+            self.members.append(&mut self.sleepers);
+        }
         let leader = self
             .leader
             .and_then(|key| self.members.get(&key))
@@ -325,14 +337,33 @@ impl Arena {
             }
         }
         self.is_unsettled = false;
+        self.put_to_sleep(now);
+    }
+
+    fn put_to_sleep(&mut self, now: Micros) {
+        let holder = self.turn.as_ref().map(|turn| turn.holder);
+        let named = [self.soloist, self.leader, self.escort, holder];
+        let members = self.members.iter();
+        let idle = members.filter(|(key, member)| {
+            !named.contains(&Some(**key))
+                && member.last_active.is_none_or(|last| now - last >= TRUCE)
+                && member.is_inert()
+        });
+        for key in Vec::from_iter(idle.map(|(key, _)| *key)) {
+            self.sleepers.extend(self.members.remove_entry(&key));
+        }
+    }
+
+    fn find(&self, app: Key) -> Option<&Member> {
+        self.members.get(&app).or_else(|| self.sleepers.get(&app))
     }
 
     pub fn measured(&self, app: Key, now: Micros) -> Option<Measured> {
-        Some(self.members.get(&app)?.stopwatch.read(now))
+        Some(self.find(app)?.stopwatch.read(now))
     }
 
     pub fn share(&self, app: Key, now: Micros) -> Option<Share> {
-        let member = self.members.get(&app)?;
+        let member = self.find(app)?;
         let is_rival = |(key, other): &(&Key, &Member)| {
             let is_recent = other
                 .last_active

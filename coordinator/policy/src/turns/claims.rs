@@ -14,34 +14,19 @@ impl Node {
             .map(|gpu| (gpu.uuid(), gpu.mode() == Mode::TimeSlicing))
     }
 
-    /// Each running app, in the order of the ids, with the GPUs on which it can submit work.
-    pub fn claims(&self) -> impl Iterator<Item = (&AppId, Terms, impl Iterator<Item = Uuid>)> {
-        self.apps
-            .iter()
-            .filter(|(_, app)| app.is_running())
-            .map(|(id, app)| {
-                let priority = app.setting(|r| &r.priority).copied();
-                let terms = Terms {
-                    user: id.uid,
-                    weight: app
-                        .setting(|r| &r.weight)
-                        .copied()
-                        .unwrap_or(Weight::DEFAULT),
-                    cap: app
-                        .setting(|r| &r.compute)
-                        .copied()
-                        .unwrap_or(Compute::NONE),
-                    priority: priority
-                        .filter(|_| !self.lacks_grant(id, app))
-                        .unwrap_or(Priority::Normal),
-                };
-                let seats = app
-                    .seats()
-                    .iter()
-                    .filter(|seat| seat.bound || app.is_draining(seat))
-                    .filter(|_| !app.is_off_the_gpus());
-                (id, terms, seats.map(|seat| seat.gpu))
-            })
+    /// A running app's terms, and the GPUs on which it can submit work.
+    pub fn claim(&self, id: &AppId) -> Option<(Terms, Vec<Uuid>)> {
+        let app = self.apps.get(id).filter(|app| app.is_running())?;
+        let priority = (app.setting(|r| &r.priority)).filter(|_| !self.lacks_grant(id, app));
+        let terms = Terms {
+            user: id.uid,
+            weight: *app.setting(|r| &r.weight).unwrap_or(&Weight::DEFAULT),
+            cap: *app.setting(|r| &r.compute).unwrap_or(&Compute::NONE),
+            priority: *priority.unwrap_or(&Priority::Normal),
+        };
+        let seats = (app.seats().iter())
+            .filter(|seat| (seat.bound || app.is_draining(seat)) && !app.is_off_the_gpus());
+        Some((terms, seats.map(|seat| seat.gpu).collect()))
     }
 
     /// Whether the app asks for high priority where that takes an admin's word, and has none.

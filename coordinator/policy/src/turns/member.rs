@@ -3,7 +3,7 @@
 use super::account::Account;
 use super::stopwatch::{Lap, Stopwatch};
 use super::{Micros, Order, Sample, Terms};
-use gpushare_protocol::settings::Compute;
+use gpushare_protocol::settings::{Compute, Priority};
 
 /// An app that is free to work and reports no progress for this long is stopped, or lying.
 const SILENCE: Micros = 10_000;
@@ -97,6 +97,13 @@ impl Member {
 
     pub fn is_bursting(&self) -> bool {
         self.burst < BURST
+    }
+
+    /// Whether it is idle, is neither owed nor owing, and bears on nobody by merely being there.
+    pub fn is_inert(&self) -> bool {
+        let is_even = self.credit.balance == 0.0 && !self.credit.owes();
+        let is_plain = !self.is_capped() && self.terms.priority != Priority::High;
+        !self.is_watched && !self.wants && is_even && is_plain
     }
 
     /// Whether it would use the turn.

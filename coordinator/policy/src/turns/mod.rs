@@ -78,12 +78,14 @@ pub struct Turns {
 }
 
 impl Turns {
-    /// Says who is bound to a GPU. Where it is not `time_sliced`, only caps hold anybody back.
-    pub fn seat(&mut self, gpu: Uuid, time_sliced: bool, apps: BTreeMap<Key, Terms>, now: Micros) {
-        self.arenas
-            .entry(gpu)
-            .or_default()
-            .seat(time_sliced, apps, now);
+    /// Where a GPU is not `time_sliced`, only caps hold anybody back.
+    pub fn set_mode(&mut self, gpu: Uuid, time_sliced: bool, now: Micros) {
+        (self.arenas.entry(gpu).or_default()).set_mode(time_sliced, now);
+    }
+
+    /// Says on what terms an app is bound to a GPU; `None` once it is not.
+    pub fn seat(&mut self, gpu: Uuid, app: Key, terms: Option<Terms>, now: Micros) {
+        self.arenas.entry(gpu).or_default().seat(app, terms, now);
     }
 
     /// An app has rung the bell.

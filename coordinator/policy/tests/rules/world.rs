@@ -1,6 +1,7 @@
 //! A node together with what a daemon would find around it: cards, segments and memory in use.
 
 use gpushare_policy::report::{AppReport, BindingState};
+use gpushare_policy::turns::Terms;
 use gpushare_policy::{
     AppId, Ask, Card, Declared, Holding, Node, Origin, Outcome, Reading, Refusal, Term,
 };
@@ -26,6 +27,7 @@ pub struct World {
     pub cards: Vec<Card>,
     pub outside: Vec<u64>,
     pub segments: BTreeMap<AppId, Segment>,
+    claims: BTreeMap<AppId, (Terms, Vec<Uuid>)>,
     runs: u32,
 }
 
@@ -57,6 +59,7 @@ impl World {
             cards: cards.collect(),
             outside: vec![0; sizes.len()],
             segments: BTreeMap::new(),
+            claims: BTreeMap::new(),
             runs: 0,
         };
         world.look();
@@ -83,10 +86,22 @@ impl World {
         self.node.see_gpus(&seen.collect::<Vec<_>>());
         self.node.see_holdings(|id| &self.segments[id].holdings);
         self.node.advance();
-        self.node.terms(.., |id, terms, placement| {
-            let segment = self.segments.get_mut(id).unwrap();
-            (segment.terms, segment.placement) = (terms.to_vec(), placement.to_vec());
-        });
+        for id in self.node.take_news() {
+            if let Some(terms) = self.node.terms(&id) {
+                let segment = self.segments.get_mut(&id).unwrap();
+                (segment.terms, segment.placement) = (terms, self.node.placement(&id).to_vec());
+            }
+            match self.node.claim(&id) {
+                Some(claim) => self.claims.insert(id, claim),
+                None => self.claims.remove(&id),
+            };
+        }
+        // Whoever was not in the news must have had none.
+        for (id, segment) in &self.segments {
+            let terms = self.node.terms(id);
+            assert!(terms.is_none_or(|terms| terms == segment.terms), "{id:?}");
+            assert_eq!(self.node.claim(id).as_ref(), self.claims.get(id));
+        }
     }
 
     pub fn ask(&self, request: &Request, origin: Origin) -> Ask {

@@ -38,13 +38,13 @@ impl Coordinator {
         self.roster.apps.get(id)
     }
 
-    /// Takes up the journeys of the apps that have just been found. It comes before their
+    /// Takes up the journeys of the apps that have just been `found`. It comes before their
     /// adoption, which needs whole labels, and must not count a parked app's quota.
-    pub(super) fn take_up_journeys(&mut self) {
-        for (id, app) in &mut self.roster.apps {
-            if !std::mem::take(&mut app.is_new) {
+    pub(super) fn take_up_journeys(&mut self, found: &BTreeSet<AppId>) {
+        for id in found {
+            let Some(app) = self.roster.apps.get_mut(id) else {
                 continue;
-            }
+            };
             let holds = app.holds().into_iter();
             self.moves.holds.extend(holds.map(|gpu| (id.clone(), gpu)));
             let goal = app.goal();
@@ -278,7 +278,7 @@ impl Coordinator {
     /// Ends a step with `event`, records the next one, and gives its order.
     pub fn proceed(&mut self, id: &AppId, event: Event, roll_call: u32) -> Result<Order, Ending> {
         let facts = self.needs_survey(id, &event).then(|| self.survey());
-        self.roster.refresh(&mut self.node);
+        self.roster.refresh(&mut self.node, true);
         let ending = self.decide_step(id, event, roll_call);
         self.follow_labels(id);
         // The rest is done while the processes carry out the order. Those who are held can only

@@ -165,13 +165,11 @@ fn a_high_priority_request_waits_for_one_window_at_most() {
 fn an_app_on_two_gpus_gets_its_turns_on_both_at_once() {
     let (gpus, mut turns) = ([Uuid(1), Uuid(2)], Turns::default());
     for gpu in gpus {
-        turns.seat(
-            gpu,
-            true,
-            [(0, app(100, MS).terms), (1, app(100, MS).terms)].into(),
-            0,
-        );
-        (0..2).for_each(|key| turns.wake(gpu, key, 0));
+        turns.set_mode(gpu, true, 0);
+        for key in 0..2 {
+            turns.seat(gpu, key, Some(app(100, MS).terms), 0);
+            turns.wake(gpu, key, 0);
+        }
     }
     let mut held = BTreeMap::new();
     for now in (MS..SECOND).step_by(MS as usize) {

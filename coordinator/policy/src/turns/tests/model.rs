@@ -113,13 +113,11 @@ impl Model {
 
     /// Runs for `time`, and gives each app's part of it.
     pub fn run(&mut self, time: Micros) -> Vec<f64> {
-        let present = self
-            .apps
-            .iter()
-            .zip(0..)
-            .filter(|(app, _)| app.health != Health::Gone);
-        let seated = present.map(|(app, key)| (key, app.terms)).collect();
-        self.turns.seat(GPU, self.is_time_sliced, seated, self.now);
+        self.turns.set_mode(GPU, self.is_time_sliced, self.now);
+        for (app, key) in self.apps.iter().zip(0..) {
+            let terms = (app.health != Health::Gone).then_some(app.terms);
+            self.turns.seat(GPU, key, terms, self.now);
+        }
         self.apps.iter_mut().for_each(|app| app.had = 0);
         for _ in 0..time / GRAIN {
             self.coordinate();
