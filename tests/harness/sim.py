@@ -57,6 +57,7 @@ class Options(TypedDict, total=False):
     sample_ns: int  # a sixth of a second: NVML's sample period. Set it before programs start
     nvml_process_utilization: bool  # True; with False the per-process calls are unsupported
     nvml_every_list: bool  # False; with True, processes are in the graphics and MPS lists too
+    rdma_and_decompression: bool  # False; with True, the GPUs have both
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from harness.checks import CONTEXT, expect_room
 from harness.families import allocating_graph, kernel
 
 WRONG_THREAD, STREAM_DETACHED, NVML_GPU_IS_LOST = 908, 917, 15
+DEVICE_POINTER = 3
 
 
 def test_every_error_that_ruins_a_context_is_passed_on_past_the_quota(node):
@@ -86,3 +87,28 @@ def test_nvml_refuses_an_unknown_sensor_and_a_name_with_no_room(node):
         app.code("nvmlSystemGetProcessName", app.pid, bytearray(8), 0),
     }
     assert codes == {cuda.NVML_INVALID_ARGUMENT}
+
+
+def test_a_context_is_not_its_own_peer(node):
+    app = node.bare().open()
+    assert app.code("cuCtxEnablePeerAccess", app.context, 0) == cuda.INVALID_CONTEXT
+
+
+def test_a_device_pointer_takes_a_current_context(node):
+    app = node.bare().open()
+    query = ("cuPointerGetAttribute", OUT, DEVICE_POINTER, app.alloc(MIB))
+    assert app.ok(*query) == query[-1]
+
+    app.ok("cuCtxSetCurrent", 0)
+
+    assert app.code(*query) == cuda.INVALID_CONTEXT
+
+
+@pytest.mark.parametrize(("usage", "code"), [(1, cuda.INVALID_VALUE), (2, 0)])
+def test_only_a_tile_pool_cannot_be_mapped(make_node, usage, code):
+    app = make_node(1, rdma_and_decompression=True).bare().open()
+    properties = struct.pack("4iQ2xH4x", cuda.PINNED, 0, cuda.ON_DEVICE, 0, 0, usage)
+    handle = app.ok("cuMemCreate", OUT, 2 * MIB, properties, 0)
+    address = app.ok("cuMemAddressReserve", OUT, 2 * MIB, 0, 0, 0)
+
+    assert app.code("cuMemMap", address, 2 * MIB, 0, handle, 0) == code

@@ -9,6 +9,7 @@ from harness.busy import is_busy, occupy
 from harness.checks import CONTEXT, expect_room, held, the_message
 
 CONTEXT_OF, P2P_TOKENS, SYNC_MEMOPS, BUFFER_ID, RANGE_START, RANGE_SIZE = 1, 5, 6, 7, 11, 12
+RDMA, DECOMPRESSION = 15, 21
 ADDRESSES = (3, RANGE_START, 19)
 # Memory type, managed, device, mapped, handle types, access, pool and the two sizes.
 FIGURES = (2, 8, 9, 13, 14, 16, 17, RANGE_SIZE, 18)
@@ -79,6 +80,18 @@ def test_queries_describe_the_block_as_the_driver_describes_an_allocation(node, 
     bare = node.bare().open()
     for size in (1000, MIB + 1, 50 * MIB + 7):
         assert description(app, size) == description(bare, size)
+
+
+@pytest.mark.parametrize("has_both", [False, True])
+def test_blocks_are_open_to_network_cards_and_decompression_as_plain_memory_is(make_node, has_both):
+    node = make_node(1, rdma_and_decompression=has_both)
+    app, bare = node.puppet(reuse="safe").open(), node.bare().open()
+
+    for each in (app, bare):
+        assert attributes(each, [RDMA, DECOMPRESSION], each.alloc(4 * MIB)) == [has_both] * 2
+
+    assert node.machine.calls(app.pid)["cuMemSetAccess"]
+    assert app.messages == []
 
 
 def test_mistakes_get_the_drivers_answers(node, app):

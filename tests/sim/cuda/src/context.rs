@@ -93,9 +93,17 @@ impl Driver {
         }
     }
 
+    /// The calling thread's context, whatever state it is in.
+    pub fn top_context(&self) -> Result<Handle> {
+        let thread = self.threads.get(&self.caller);
+        thread
+            .and_then(|it| it.contexts.last().copied())
+            .ok_or(INVALID_CONTEXT)
+    }
+
     /// The calling thread's context, checked.
     pub fn current(&mut self) -> Result<Handle> {
-        let handle = *self.thread().contexts.last().ok_or(INVALID_CONTEXT)?;
+        let handle = self.top_context()?;
         self.context(handle).map(|_| handle)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::{Rc, Weak};
 
-use gpusim::{Gpu, GpuState, Kind, Label, Process, Shared};
+use gpusim::{Gpu, GpuState, Kind, Label, Process, Setting, Shared};
 
 use crate::array::{Array, Mipmap};
 use crate::block::{Block, Charge};
@@ -198,6 +198,10 @@ impl Driver {
 
     pub fn is_present(&self, device: usize) -> bool {
         self.process.machine.gpu_state(self.index(device)) == GpuState::Present
+    }
+
+    pub fn has_rdma_and_decompression(&self) -> bool {
+        self.process.machine.setting(Setting::RdmaAndDecompression) != 0
     }
 
     pub fn place(&self, location: Location) -> Result<Place> {

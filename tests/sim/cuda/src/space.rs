@@ -63,12 +63,17 @@ impl Allocation {
     }
 }
 
+// The bits of `Physical::usage`.
+pub const TILE_POOL: u16 = 1;
+pub const HW_DECOMPRESS: u16 = 2;
+
 /// Memory from `cuMemCreate`. It goes when it has neither references nor mappings.
 pub struct Physical {
     pub block: Rc<Block>,
     pub place: Place,
     pub handle_types: u32,
     pub usage: u16,
+    pub is_rdma_capable: bool,
     pub references: u64,
     pub mappings: u64,
 }

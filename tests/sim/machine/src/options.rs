@@ -24,6 +24,8 @@ pub enum Setting {
     NvmlProcessUtilization,
     /// Whether NVML's graphics and MPS lists have the compute processes too.
     NvmlEveryList,
+    /// Whether the GPUs have GPUDirect RDMA and a decompression engine.
+    RdmaAndDecompression,
 }
 
 /// What NVML's process lists say.
@@ -39,7 +41,7 @@ pub enum NvmlPids {
 
 const NUMBER: &[&str] = &[];
 const SWITCH: &[&str] = &["false", "true"];
-const OPTIONS: [(&str, Setting, &[&str]); 16] = [
+const OPTIONS: [(&str, Setting, &[&str]); 17] = [
     ("driver_version", Setting::DriverVersion, NUMBER),
     ("nvml_memory", Setting::NvmlMemory, SWITCH),
     (
@@ -64,6 +66,11 @@ const OPTIONS: [(&str, Setting, &[&str]); 16] = [
         SWITCH,
     ),
     ("nvml_every_list", Setting::NvmlEveryList, SWITCH),
+    (
+        "rdma_and_decompression",
+        Setting::RdmaAndDecompression,
+        SWITCH,
+    ),
 ];
 
 pub(crate) const DEFAULTS: [(Setting, u64); 8] = [

@@ -4,9 +4,8 @@ use crate::array::{DEFERRED_MAPPING, Mipmap, SPARSE, Shape, TILE};
 use crate::entry::Call;
 use crate::error::*;
 use crate::ptr::{Ptr, narrow};
+use crate::space::TILE_POOL;
 use crate::table::Handle;
-
-const TILE_POOL: u16 = 1;
 
 /// A `CUDA_ARRAY_DESCRIPTOR`.
 #[repr(C)]

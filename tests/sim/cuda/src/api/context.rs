@@ -205,6 +205,7 @@ api! {
     };
     fn cuCtxEnablePeerAccess(peer: Handle, flags: u32) |d| {
         let device = d.contexts.find(peer)?.device;
+        require(d.current()? != peer, INVALID_CONTEXT)?;
         let context = d.current_context()?;
         valid(flags == 0)?;
         require(context.device != device, INVALID_DEVICE)?;

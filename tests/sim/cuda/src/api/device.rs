@@ -2,15 +2,14 @@
 
 use std::ffi::c_char;
 
-use gpusim::Gpu;
-
 use crate::array::{MAX_1D, MAX_2D, MAX_3D, MAX_LAYERS, MAX_SIDE};
-use crate::driver::{MULTIPROCESSORS, THREADS_PER_MULTIPROCESSOR};
+use crate::driver::{Driver, MULTIPROCESSORS, THREADS_PER_MULTIPROCESSOR};
 use crate::error::*;
 use crate::ptr::{Ptr, narrow};
 
 /// By `CUdevice_attribute`.
-fn attribute(gpu: &Gpu, attribute: i32) -> Result<u64> {
+fn attribute(d: &Driver, device: i32, attribute: i32) -> Result<u64> {
+    let gpu = d.gpu(device)?;
     Ok(match attribute {
         // Launch limits: threads, block, grid, shared and constant memory, warp, registers.
         1..=3 => 1024,
@@ -41,6 +40,8 @@ fn attribute(gpu: &Gpu, attribute: i32) -> Result<u64> {
         15 | 19 | 31 | 41 | 78..=80 | 83 | 89..=91 | 95 | 96 | 99 => 1,
         // Virtual memory, descriptors, sparse and deferred arrays, pools, and those on the host.
         102 | 103 | 112 | 115 | 119 | 121 | 141 | 142 | 144 | 145 => 1,
+        // RDMA, with and without virtual memory, and the Deflate algorithm.
+        110 | 116 | 136 => d.has_rdma_and_decompression().into(),
         _ if (1..=148).contains(&attribute) => 0,
         _ => return Err(INVALID_VALUE),
     })
@@ -60,11 +61,11 @@ api! {
     };
     fn cuDeviceTotalMem_v2(out: Ptr<u64>, device: i32) |d| out.fill(|| Ok(d.gpu(device)?.usable));
     fn cuDeviceGetAttribute(out: Ptr<i32>, which: i32, device: i32) |d| {
-        out.fill(|| Ok(attribute(d.gpu(device)?, which)? as i32))
+        out.fill(|| Ok(attribute(d, device, which)? as i32))
     };
     fn cuDeviceComputeCapability(major: Ptr<i32>, minor: Ptr<i32>, device: i32) |d| {
-        major.put(attribute(d.gpu(device)?, 75)? as i32)?;
-        minor.put(attribute(d.gpu(device)?, 76)? as i32)
+        major.put(attribute(d, device, 75)? as i32)?;
+        minor.put(attribute(d, device, 76)? as i32)
     };
     fn cuDeviceGetPCIBusId(out: Ptr<c_char>, room: i32, device: i32) |d| {
         out.put_text(room, &d.gpu(device)?.bus_id[4..])

@@ -4,8 +4,9 @@ use crate::entry::Call;
 use crate::error::*;
 use crate::heap::Class;
 use crate::ptr::{Ptr, narrow};
-use crate::space::{Allocation, DEVICE_ADDRESSES, Origin};
+use crate::space::{Allocation, DEVICE_ADDRESSES, HW_DECOMPRESS, Origin};
 
+const DEVICE_POINTER: u32 = 3;
 const HOST_POINTER: u32 = 4;
 const SYNC_MEMOPS: u32 = 6;
 const DEVICE_ORDINAL: u32 = 9;
@@ -35,7 +36,7 @@ fn attribute(d: &Call, which: u32, address: u64) -> Result<u64> {
     Ok(match (which, origin) {
         (1, _) => context,
         (2, _) => 1 + u64::from(device.is_some()),
-        (3, _) => address,
+        (DEVICE_POINTER, _) => d.top_context().map(|_| address)?,
         (HOST_POINTER, _) => {
             valid((managed || device.is_none()) && !DEVICE_ADDRESSES.contains(&address))?;
             address
@@ -54,6 +55,13 @@ fn attribute(d: &Call, which: u32, address: u64) -> Result<u64> {
         (17, Origin::Pool(pool, _) | Origin::PoolImport(pool)) => *pool,
         (18, _) => size,
         (19, _) => start,
+        (15, Origin::Mapping(handle, _)) => d.physical.find(*handle)?.is_rdma_capable.into(),
+        (21, Origin::Mapping(handle, _)) => {
+            (d.physical.find(*handle)?.usage & HW_DECOMPRESS != 0).into()
+        }
+        (15 | 21, Origin::Heap(Class::Wide | Class::Narrow)) => {
+            d.has_rdma_and_decompression().into()
+        }
         (10 | 14 | 15 | 17 | 21, _) => 0,
         _ => return Err(INVALID_VALUE),
     })

@@ -10,7 +10,7 @@ use crate::driver::{Location, Place};
 use crate::entry::Call;
 use crate::error::*;
 use crate::ptr::Ptr;
-use crate::space::{Allocation, Origin, Physical};
+use crate::space::{Allocation, Origin, Physical, TILE_POOL};
 use crate::table::Handle;
 
 const PINNED: u32 = 1;
@@ -97,6 +97,7 @@ api! {
                 place,
                 Properties {
                     handle_types,
+                    flags: [_, rdma],
                     usage,
                     ..
                 },
@@ -112,6 +113,7 @@ api! {
                 place,
                 handle_types,
                 usage,
+                is_rdma_capable: rdma != 0,
                 references: 1,
                 mappings: 0,
             }))
@@ -132,12 +134,14 @@ api! {
             place,
             handle_types,
             usage,
+            is_rdma_capable,
             ..
         } = *held(d, handle)?;
         out.put(Properties {
             kind: PINNED,
             handle_types,
             location: place.location(),
+            flags: [0, is_rdma_capable.into()],
             usage,
             ..Properties::default()
         })
@@ -182,7 +186,7 @@ api! {
                 && d.space.is_vacant(address, end),
         )?;
         let memory = held(d, handle)?;
-        valid(size <= memory.block.size && memory.usage == 0)?;
+        valid(size <= memory.block.size && memory.usage & TILE_POOL == 0)?;
         require(offset == 0 && size == memory.block.size, NOT_SUPPORTED)?;
         memory.mappings += 1;
         let origin = Origin::Mapping(handle, BTreeMap::new());
@@ -227,6 +231,7 @@ api! {
                 place,
                 handle_types: kind,
                 usage: 0,
+                is_rdma_capable: false,
                 references: 1,
                 mappings: 0,
             }))
