@@ -1,4 +1,4 @@
-"""Copies between two GPUs work on blocks as on plain memory, with no peer access."""
+"""Another GPU reaches blocks as it does plain memory: only its kernels need peer access."""
 
 import struct
 
@@ -6,10 +6,12 @@ import pytest
 
 from harness import MIB, OUT, cuda
 from harness.checks import the_message
+from harness.families import kernel
 
 SIZE, PITCH, ROWS = 20 * MIB, 512, 4
 DATA = bytes(index % 251 for index in range(PITCH * ROWS))
 DEVICE, UNIFIED = 2, 4
+DEVICE_POINTER, ACCESS_FLAGS, ILLEGAL_ADDRESS = 3, 16, 700
 # It straddles two pieces of the block.
 OFFSET = 16 * MIB - PITCH
 
@@ -83,3 +85,24 @@ def test_copy_that_cannot_name_contexts_says_why_it_fails_and_works_with_peer_ac
 
     app.ok("cuCtxEnablePeerAccess", owner, 0)
     app.ok(*batch)
+
+
+@pytest.mark.parametrize("reuse", ["off", "safe"])
+@pytest.mark.parametrize("is_enabled", [False, True], ids=["closed", "enabled"])
+def test_a_peers_kernel_faults_unless_peer_access_is_enabled(node, reuse, is_enabled):
+    app = node.puppet(reuse=reuse).open()
+    owner, address = app.context, app.alloc(SIZE) + OFFSET
+    app.open(1)
+    if is_enabled:
+        app.ok("cuCtxEnablePeerAccess", owner, 0)
+    assert app.ok("cuPointerGetAttribute", OUT, ACCESS_FLAGS, address) == (3 if is_enabled else 0)
+    code = app.code("cuPointerGetAttribute", OUT, DEVICE_POINTER, address)
+    assert code == (0 if is_enabled else cuda.INVALID_VALUE)
+    values = [app.store(struct.pack("Q", each)) for each in (address, 7, len(DATA) // 4)]
+
+    fill = kernel(app, "fill")
+    app.ok("cuLaunchKernel", fill, 1, 1, 1, 1, 1, 1, 0, 0, struct.pack("3Q", *values), None)
+
+    assert app.code("cuCtxSynchronize") == (0 if is_enabled else ILLEGAL_ADDRESS)
+    last = app.open(0).ok("cuMemcpyDtoH_v2", bytearray(4), address + len(DATA) - 4, 4)
+    assert (last == struct.pack("I", 7)) == is_enabled

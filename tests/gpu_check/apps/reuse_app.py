@@ -80,10 +80,13 @@ class ReuseApp:
         return block
 
     def copy_to_another_gpu(self) -> dict[str, bool]:
-        """Whether each copy arrives, without peer access and from the target's context."""
+        """Whether each copy or memset arrives, from the other GPU's context with no peer access."""
         cuda, word = self.cuda, c_uint()
         source, other = cuda.make("cuMemAlloc_v2", SIZE), cuda.make("cuDevicePrimaryCtxRetain", 1)
         cuda.call("cuMemsetD32_v2", source, 7, SIZE // 4)
+        near = [cuda.make("cuMemAlloc_v2", SIZE) for _ in range(3)]
+        for block in near:
+            cuda.call("cuMemsetD32_v2", block, 0, SIZE // 4)
         cuda.call("cuCtxSynchronize")
         cuda.call("cuCtxSetCurrent", other)
 
@@ -95,11 +98,18 @@ class ReuseApp:
         first, second = cuda.make("cuMemAlloc_v2", SIZE), cuda.make("cuMemAlloc_v2", SIZE)
         cuda.code("cuMemcpyPeer", first, other, source, cuda.context, SIZE)
         cuda.code("cuMemcpy", second, source, SIZE)
-        return {
+        arrived = {
             "cuMemcpyPeer": reads(first),
             "cuMemcpy": reads(second),
             "to the host": reads(source),
         }
+        cuda.code("cuMemsetD32_v2", near[0], 7, SIZE // 4)
+        cuda.code("cuMemcpyHtoD_v2", near[1] + SIZE - 4, byref(c_uint(7)), 4)
+        cuda.code("cuMemcpyDtoD_v2", near[2], source, SIZE)
+        cuda.code("cuCtxSynchronize")
+        cuda.call("cuCtxSetCurrent", cuda.context)
+        names = ("a memset", "from the host", "within the first GPU")
+        return arrived | {name: reads(block) for name, block in zip(names, near, strict=True)}
 
 
 if __name__ == "__main__":

@@ -53,13 +53,15 @@ def cache_goes_to_a_sibling(lab: Lab) -> None:
 
 
 def copies_between_gpus(lab: Lab) -> None:
-    """Copies reach a block on another GPU without peer access, as they reach plain memory."""
+    """Copies and memsets reach another GPU's block without peer access, as with plain memory."""
     others = [uuid for uuid in lab.nvml.uuids() if uuid != lab.gpu]
     if not others:
         raise Skip("there is only one GPU")
-    copies = ask(lab, "safe", "copy_to_another_gpu", GPUSHARE_GPUS=f"{lab.gpu},{others[0]}")
-    for what, has_arrived in copies.items():
-        lab.expect(what, has_arrived, True)
+    both = f"{lab.gpu},{others[0]}"
+    plain = ask(lab, "off", "copy_to_another_gpu", GPUSHARE_GPUS=both)
+    lab.note("on plain memory", plain)
+    for what, has_arrived in ask(lab, "safe", "copy_to_another_gpu", GPUSHARE_GPUS=both).items():
+        lab.expect(what, has_arrived, plain[what])
 
 
 def reuse_jobs(lab: Lab) -> None:

@@ -223,7 +223,7 @@ impl Driver {
     }
 
     /// Returns what the kernel needs of the GPU, and whether it faults.
-    pub fn run_kernel(&self, launch: &Launch) -> (Task, Result) {
+    pub fn run_kernel(&self, context: Handle, launch: &Launch) -> (Task, Result) {
         let [first, value, count] =
             [0, 1, 2].map(|index| u64::from_ne_bytes(launch.parameters.as_chunks().0[index]));
         let outcome = match launch.behaviour {
@@ -239,8 +239,10 @@ impl Driver {
                 };
                 return (task, Ok(()));
             }
-            Behaviour::Fill => self.map_words(first, count, |_| value as u32),
-            Behaviour::Add => self.map_words(first, count, |word| word.wrapping_add(value as u32)),
+            Behaviour::Fill => self.map_words(context, first, count, |_| value as u32),
+            Behaviour::Add => self.map_words(context, first, count, |word| {
+                word.wrapping_add(value as u32)
+            }),
             Behaviour::Trap => Err(LAUNCH_FAILED),
             Behaviour::Nothing => Ok(()),
         };
@@ -250,10 +252,16 @@ impl Driver {
         )
     }
 
-    fn map_words(&self, address: u64, count: u64, change: impl Fn(u32) -> u32) -> Result {
+    fn map_words(
+        &self,
+        context: Handle,
+        address: u64,
+        count: u64,
+        change: impl Fn(u32) -> u32,
+    ) -> Result {
         let length = count.saturating_mul(4);
         let span = self
-            .span(address, length, true)
+            .span(address, length, true, Some(context))
             .ok()
             .filter(|_| address.is_multiple_of(4))
             .ok_or(ILLEGAL_ADDRESS)?;

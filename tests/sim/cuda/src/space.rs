@@ -13,6 +13,7 @@ use crate::table::{Handle, new_handle};
 
 /// Every pointer is a multiple of this.
 pub const ALIGNMENT: u64 = 512;
+const READ_WRITE: u32 = 3;
 const TIB: u64 = 1 << 40;
 /// Device addresses, where Linux puts nothing of the host's unless asked to.
 pub const DEVICE_ADDRESSES: std::ops::Range<u64> = 16 * TIB..80 * TIB;
@@ -131,6 +132,24 @@ impl Space {
 }
 
 impl Driver {
+    /// The `CUmemAccess_flags` that a context's kernels have on an allocation.
+    pub fn access(&self, context: Handle, allocation: &Allocation) -> Result<u32> {
+        let context = self.contexts.find(context)?;
+        let is_near = allocation.device == Some(context.device);
+        Ok(match &allocation.origin {
+            Origin::Mapping(_, access) => access
+                .get(&Place::Device(context.device))
+                .copied()
+                .unwrap_or(0),
+            Origin::Heap(Class::Wide | Class::Narrow)
+                if !is_near && !context.peers.contains(&allocation.context) =>
+            {
+                0
+            }
+            _ => READ_WRITE,
+        })
+    }
+
     /// Removes an allocation of any origin. A pool may not give the memory up before `busy_until`.
     pub fn free(&mut self, address: u64, busy_until: Option<Mark>) -> Result {
         let allocation = self

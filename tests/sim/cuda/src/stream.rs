@@ -144,13 +144,14 @@ impl Driver {
     pub fn gather(&mut self, stream: Handle, work: &Work, unqueued: &mut Option<u64>) -> Result {
         let speed = self.process.machine.setting(Setting::CopyBytesPerUs);
         let moving = |bytes: u64| (Task::Run(bytes.saturating_mul(1000) / speed), Ok(()));
+        let context = self.streams.find(stream)?.context;
         let (task, outcome) = match work {
-            Work::Kernel(launch) => self.run_kernel(launch),
+            Work::Kernel(launch) => self.run_kernel(context, launch),
             Work::Copy(transfer) => moving(self.transfer(transfer)?),
             Work::Fill(fill) => moving(self.fill(fill)?),
             Work::Migrate(bytes) => moving(*bytes),
         };
-        let route = self.route(stream, self.streams.find(stream)?.context)?;
+        let route = self.route(stream, context)?;
         if let Err(error) = outcome {
             self.flush(stream, unqueued)?;
             let start = self.ready_at(stream)?;

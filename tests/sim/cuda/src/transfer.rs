@@ -115,11 +115,23 @@ impl Span {
 
 impl Driver {
     /// The memory at an address. Only mappings can follow each other in one span.
-    pub fn span(&self, mut address: u64, mut length: u64, writing: bool) -> Result<Span> {
+    ///
+    /// `kernel` is the context of a kernel that touches it. For copies and memsets, access from
+    /// anywhere will do.
+    pub fn span(
+        &self,
+        mut address: u64,
+        mut length: u64,
+        writing: bool,
+        kernel: Option<Handle>,
+    ) -> Result<Span> {
         let mut pieces = Vec::new();
         loop {
             let (start, allocation) = self.space.find(address)?;
             let count = length.min(start + allocation.size - address);
+            if let Some(context) = kernel {
+                valid(self.access(context, allocation)? > u32::from(writing))?;
+            }
             match &allocation.origin {
                 Origin::Mapping(_, access) => {
                     valid(access.values().any(|it| *it > u32::from(writing)))?
@@ -149,10 +161,10 @@ impl Driver {
                 Ok(Span(vec![(block.clone(), region.offset, length)]))
             }
             Memory::Device(address) => {
-                self.span(address.wrapping_add(region.offset), length, writing)
+                self.span(address.wrapping_add(region.offset), length, writing, None)
             }
             Memory::Unified(address) if known(address) => {
-                self.span(address.wrapping_add(region.offset), length, writing)
+                self.span(address.wrapping_add(region.offset), length, writing, None)
             }
             Memory::Host(address) | Memory::Unified(address) => {
                 valid(address != 0 && !DEVICE_ADDRESSES.contains(&address) && end < 1 << 47)?;

@@ -33,10 +33,11 @@ fn attribute(d: &Call, which: u32, address: u64) -> Result<u64> {
     let range = reservation()
         .filter(|_| matches!(origin, Origin::Mapping(..)))
         .unwrap_or((start, size));
+    let access = || d.access(d.top_context()?, allocation);
     Ok(match (which, origin) {
         (1, _) => context,
         (2, _) => 1 + u64::from(device.is_some()),
-        (DEVICE_POINTER, _) => d.top_context().map(|_| address)?,
+        (DEVICE_POINTER, _) => valid(access()? != 0).map(|()| address)?,
         (HOST_POINTER, _) => {
             valid((managed || device.is_none()) && !DEVICE_ADDRESSES.contains(&address))?;
             address
@@ -50,8 +51,7 @@ fn attribute(d: &Call, which: u32, address: u64) -> Result<u64> {
         (11, _) => range.0,
         (12, _) => range.1,
         (14, Origin::Mapping(handle, _)) => d.physical.find(*handle)?.handle_types.into(),
-        (16, Origin::Mapping(_, access)) => access.values().copied().max().unwrap_or(0).into(),
-        (16, _) => 3,
+        (16, _) => access()?.into(),
         (17, Origin::Pool(pool, _) | Origin::PoolImport(pool)) => *pool,
         (18, _) => size,
         (19, _) => start,
