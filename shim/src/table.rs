@@ -52,6 +52,9 @@ hooks! {
     cuPointerGetAttribute(out: Arg<u64>, which: i32, address: u64) => notes block::attribute(out, which, address);
     cuPointerGetAttributes(count: u32, which: Arg<i32>, outs: Arg<Arg<u64>>, address: u64) => notes block::attributes(count, which, outs, address);
     cuPointerSetAttribute(value: Arg<u32>, which: i32, address: u64) => notes block::set_attribute(value, which, address);
+    cuCtxSetFlags(flags: u32) => notes block::set_flags();
+    cuDevicePrimaryCtxSetFlags(device: i32, flags: u32) => notes block::set_flags();
+    cuDevicePrimaryCtxSetFlags_v2(device: i32, flags: u32) => notes block::set_flags();
     cuIpcGetMemHandle(out: Opaque, address: u64) => notes block::export(address);
     cuCtxEnablePeerAccess(owner: Handle, flags: u32) => notes block::enable_peer(owner);
 

@@ -230,17 +230,29 @@ impl Cuda {
     /// Waits for the stream of the call under way, but not for ever: its work may be waiting for
     /// this very thread.
     pub fn drain(&self, stream: Handle) {
+        if self.outwait(&|| self.is_busy(stream)) {
+            // A pool lets go only of what the host has seen to be idle.
+            self.relaxed(|| self.cuStreamSynchronize(stream));
+        }
+    }
+
+    /// Call it in [`Self::relaxed`].
+    pub fn is_busy(&self, stream: Handle) -> bool {
+        self.cuStreamQuery(stream) == NOT_READY
+    }
+
+    /// Waits, relaxed and for a bounded time, until `is_busy` is false; whether it came to that.
+    pub fn outwait(&self, is_busy: &dyn Fn() -> bool) -> bool {
         let deadline = Instant::now() + Duration::from_secs(10);
         self.relaxed(|| {
-            while self.cuStreamQuery(stream) == NOT_READY {
+            while is_busy() {
                 if Instant::now() > deadline {
-                    return;
+                    return false;
                 }
                 std::thread::sleep(Duration::from_micros(200));
             }
-            // A pool lets go only of what the host has seen to be idle.
-            self.cuStreamSynchronize(stream);
-        });
+            true
+        })
     }
 
     /// Whether a fault on the GPU has ruined the current context, so that every call fails.

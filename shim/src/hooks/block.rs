@@ -117,12 +117,19 @@ pub fn set_attribute(
     let Some(syncs) = value.get().filter(|_| found.block.is_some()) else {
         return cuda::INVALID_VALUE;
     };
-    let switch_on = || found.mapper.synchronise_copies();
-    if syncs != 0 && session.cuda.within(found.context, switch_on) != Some(Ok(())) {
+    if !session.set_syncs_copies(&found, address, syncs != 0) {
         return refuse(session, "CU_POINTER_ATTRIBUTE_SYNC_MEMOPS");
     }
-    session.reuse.note_syncs_copies(address, syncs != 0);
     OK
+}
+
+/// A call that replaces all of a context's flags.
+pub fn set_flags(session: &Session, call: impl Call) -> Code {
+    let code = call();
+    if code == OK {
+        session.keep_copies_synchronous();
+    }
+    code
 }
 
 fn refuse(session: &Session, what: &str) -> Code {

@@ -36,6 +36,10 @@ pub struct Heap {
     pub id: u64,
     pub context: Handle,
     pub ordinal: i32,
+    /// Whether a block has needed `CU_CTX_SYNC_MEMOPS` on the context.
+    pub syncs_copies: bool,
+    /// Whether the copies from before that are known to have ended.
+    pub has_synced: bool,
     arenas: Vec<Range<u64>>,
     /// In the arenas for large blocks, and in those for small ones.
     vacant: [Ranges; 2],

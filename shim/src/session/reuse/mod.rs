@@ -17,6 +17,7 @@ mod quarantine;
 mod ranges;
 mod recall;
 mod supply;
+mod synchronous;
 
 pub use heap::Block;
 pub use recall::Short;
@@ -145,13 +146,6 @@ impl Cache {
             ordinal: heap.ordinal,
             block: heap.block_at(address).map(|(at, block)| (at, *block)),
         })
-    }
-
-    pub fn note_syncs_copies(&self, address: u64, syncs: bool) {
-        let mut heaps = self.heaps.lock();
-        if let Some((_, block)) = heaps.holding(address).and_then(|it| it.block_at(address)) {
-            block.syncs_copies = Some(syncs);
-        }
     }
 }
 

@@ -33,6 +33,8 @@ pub struct Context {
     pub idle_at: Mark,
     pub blocking_idle_at: Mark,
     pub legacy_idle_at: Mark,
+    /// When the copies and memsets end that were made by calls without `Async`.
+    pub memops_end: Mark,
     /// A kernel's fault, and when it strikes.
     pub ruined: Option<(Mark, Error)>,
     cost: Option<Charge>,
@@ -73,6 +75,7 @@ impl Driver {
             idle_at: Mark::default(),
             blocking_idle_at: Mark::default(),
             legacy_idle_at: Mark::default(),
+            memops_end: Mark::default(),
             ruined: None,
             cost,
         };

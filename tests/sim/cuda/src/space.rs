@@ -43,6 +43,8 @@ pub struct Allocation {
     /// 0 if it belongs to no context.
     pub context: Handle,
     pub managed: bool,
+    /// `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`
+    pub sync_memops: bool,
     pub id: u64,
     pub origin: Origin,
 }
@@ -58,6 +60,7 @@ impl Allocation {
             device,
             context: 0,
             managed: false,
+            sync_memops: false,
             id,
             origin,
         }

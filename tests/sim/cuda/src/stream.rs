@@ -14,10 +14,11 @@ use crate::mark::Mark;
 use crate::module::Launch;
 use crate::queues::{Route, Stamp};
 use crate::table::Handle;
-use crate::transfer::{Fill, Transfer};
+use crate::transfer::{Fill, Memory, Region, Transfer};
 
 const LEGACY: Handle = 1;
 const PER_THREAD: Handle = 2;
+const SYNC_MEMOPS: u32 = 0x80;
 pub const GREATEST_PRIORITY: i32 = -5;
 
 #[derive(Default)]
@@ -199,8 +200,35 @@ impl Call {
         let stream = self.stream_with_room(given)?;
         match self.capture_of(stream)? {
             Some(capture) => self.capture(capture, stream, Op::Work(work)),
-            None => self.run(stream, &work),
+            None => self
+                .run(stream, &work)
+                .and_then(|()| self.finish_memop(stream, &work)),
         }
+    }
+
+    /// A copy or memset without `Async` may still return early, unless its context or its memory
+    /// has `SYNC_MEMOPS`.
+    fn finish_memop(&mut self, stream: Handle, work: &Work) -> Result {
+        let is_marked = |region: &Region| match region.memory {
+            Memory::Device(address) | Memory::Unified(address) => {
+                self.space.find(address).is_ok_and(|(_, it)| it.sync_memops)
+            }
+            _ => false,
+        };
+        let is_marked = match work {
+            _ if self.export.name().contains("Async") => return Ok(()),
+            Work::Copy(copy) => is_marked(&copy.to) || is_marked(&copy.from),
+            Work::Fill(fill) => is_marked(&fill.to),
+            Work::Kernel(_) | Work::Migrate(_) => return Ok(()),
+        };
+        let stream = self.streams.find(stream)?;
+        let (context, end) = (stream.context, stream.idle_at.clone());
+        let context = self.contexts.edit(context)?;
+        context.memops_end.join(&end);
+        if is_marked || context.flags & SYNC_MEMOPS != 0 {
+            self.wait_until(&end);
+        }
+        Ok(())
     }
 
     /// Waits for `mark`, and reports what has happened to `context` by then.

@@ -47,7 +47,8 @@ fn attribute(d: &Call, which: u32, address: u64) -> Result<u64> {
         (DEVICE_ORDINAL, _) => device
             .or(d.contexts.get(&context).map(|it| it.device))
             .unwrap_or(0) as u64,
-        (10, Origin::Heap(Class::Wide | Class::Narrow)) | (SYNC_MEMOPS | 13, _) => 1,
+        (10, Origin::Heap(Class::Wide | Class::Narrow)) | (13, _) => 1,
+        (SYNC_MEMOPS, _) => allocation.sync_memops.into(),
         (11, _) => range.0,
         (12, _) => range.1,
         (14, Origin::Mapping(handle, _)) => d.physical.find(*handle)?.handle_types.into(),
@@ -83,6 +84,21 @@ fn range(d: &mut Call, address: u64) -> Result<(u64, u64)> {
         .map_err(|_| NOT_FOUND)
 }
 
+fn set_sync_memops(d: &mut Call, address: u64, is_on: bool) -> Result {
+    let (start, _) = d.space.find(address)?;
+    let allocation = d.space.allocations.get_mut(&start).ok_or(INVALID_VALUE)?;
+    allocation.sync_memops = is_on;
+    let context = match allocation.context {
+        0 => d.top_context().unwrap_or(0),
+        own => own,
+    };
+    let pending = d.contexts.get(&context).filter(|_| is_on);
+    if let Some(end) = pending.map(|it| it.memops_end.clone()) {
+        d.wait_until(&end);
+    }
+    Ok(())
+}
+
 api! {
     fn cuPointerGetAttribute(out: Ptr<u64>, which: u32, address: u64) |d| {
         put(out, which, attribute(d, which, address)?)
@@ -95,9 +111,9 @@ api! {
             put(outs.at(index).get()?, which, attribute(d, which, address).unwrap_or(nothing))
         })
     };
-    fn cuPointerSetAttribute(value: Ptr<u8>, which: u32, address: u64) |d| {
-        valid(which == SYNC_MEMOPS && !value.is_null())?;
-        d.space.find(address).map(drop)
+    fn cuPointerSetAttribute(value: Ptr<u32>, which: u32, address: u64) |d| {
+        valid(which == SYNC_MEMOPS)?;
+        set_sync_memops(d, address, value.get()? != 0)
     };
     fn cuMemGetAddressRange(out_start: Ptr<u32>, out_size: Ptr<u32>, address: u32) |d| {
         let (start, size) = range(d, address.into())?;
