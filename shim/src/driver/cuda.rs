@@ -15,6 +15,7 @@ pub const OPERATING_SYSTEM: Code = 304;
 pub const NOT_FOUND: Code = 500;
 const NOT_READY: Code = 600;
 pub const NOT_SUPPORTED: Code = 801;
+pub const STREAM_CAPTURE_UNSUPPORTED: Code = 900;
 
 /// Whether a code tells of a fault on the GPU, after which its context runs nothing more.
 pub fn is_fault(code: Code) -> bool {
@@ -206,6 +207,12 @@ impl Cuda {
     /// Whether work given to `stream` runs. It does not if the stream is capturing or invalid.
     pub fn runs(&self, stream: Handle) -> bool {
         read(|status| self.cuStreamIsCapturing(stream, status)) == Ok(0)
+    }
+
+    /// Whether a capture forbids this thread to allocate and free. If so, asking ruins that capture
+    /// as the forbidden call would. The request is for more than any card has, so it takes nothing.
+    pub fn trips_capture(&self) -> bool {
+        self.cuMemAlloc_v2(&mut 0, 1 << 56) == STREAM_CAPTURE_UNSUPPORTED
     }
 
     /// A stream's context and device.

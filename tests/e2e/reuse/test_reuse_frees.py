@@ -1,5 +1,7 @@
 """A free returns at once, and its block comes back when the setting says."""
 
+import struct
+
 import pytest
 
 from harness import MIB, OUT, cuda, wait_until
@@ -123,9 +125,73 @@ def test_stream_ordered_free_of_a_block_is_never_eager(app):
     assert not is_busy(app, stream)
 
 
+def relax(thread):
+    mode = bytearray(struct.pack("i", cuda.CAPTURE_RELAXED))
+    thread.ok("cuThreadExchangeStreamCaptureMode", mode)
+
+
+def codes_in_a_capture(app, capture, caller):
+    """For each call: its code, that of the capture's end, and that of a free afterwards."""
+    thread = app if caller == "own" else app.thread()
+    if caller == "relaxed":
+        relax(thread)
+    captured, idle = (app.ok("cuStreamCreate", OUT, 1) for _ in range(2))
+    calls = {
+        "alloc": lambda _: ("cuMemAlloc_v2", OUT, MIB),
+        "pitched": lambda _: ("cuMemAllocPitch_v2", OUT, OUT, 1000, 100, 4),
+        "free": lambda pointer: ("cuMemFree_v2", pointer),
+        "interior free": lambda pointer: ("cuMemFree_v2", pointer + 512),
+        "ordered free": lambda pointer: ("cuMemFreeAsync", pointer, idle),
+        "captured free": lambda pointer: ("cuMemFreeAsync", pointer, captured),
+    }
+    found = {}
+    for name, call in calls.items():
+        pointer = app.alloc(MIB)
+        app.ok("cuStreamBeginCapture_v2", captured, capture)
+        code = thread.code(*call(pointer))
+        end = app.code("cuStreamEndCapture", captured, OUT)
+        found[name] = code, end, app.code("cuMemFree_v2", pointer)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("capture", "caller", "is_forbidden"),
+    [
+        (cuda.CAPTURE_GLOBAL, "own", True),
+        (cuda.CAPTURE_GLOBAL, "other", True),
+        (cuda.CAPTURE_GLOBAL, "relaxed", False),
+        (cuda.CAPTURE_THREAD_LOCAL, "own", True),
+        (cuda.CAPTURE_THREAD_LOCAL, "other", False),
+        (cuda.CAPTURE_RELAXED, "own", False),
+    ],
+)
+def test_capture_forbids_the_same_calls_as_without_reuse(node, app, capture, caller, is_forbidden):
+    expected = codes_in_a_capture(node.puppet(reuse="off").open(), capture, caller)
+
+    assert codes_in_a_capture(app, capture, caller) == expected
+    assert expected["alloc"][:2] == expected["free"][:2] == ((900, 901) if is_forbidden else (0, 0))
+
+
+@pytest.mark.parametrize("settings", [{"memory": "1G"}, {}], ids=["quota", "card"])
+def test_cached_memory_gives_way_during_a_capture_without_ruining_it(small_node, mode, settings):
+    app = small_node.puppet(reuse=mode, **settings).open()
+    size, other = MOST if settings else 1500 * MIB, app.thread()
+    relax(other)
+    pointer = app.alloc(size)
+    stream = occupy(app, "spin_200ms")
+    app.free(pointer)
+    app.ok("cuStreamBeginCapture_v2", stream, cuda.CAPTURE_GLOBAL)
+
+    other.alloc(size)
+
+    app.ok("cuStreamEndCapture", stream, OUT)
+    assert held(small_node, app) == CONTEXT + size
+
+
 def test_calls_during_a_capture_neither_ruin_it_nor_reuse_early(safe):
     first, second = safe.alloc(MOST), safe.alloc(10 * MIB)
     function, other = kernel(safe), safe.thread()
+    relax(other)
     busy = occupy(safe, "spin_400ms")
     safe.free(second)
     stream = safe.ok("cuStreamCreate", OUT, 1)
@@ -138,7 +204,7 @@ def test_calls_during_a_capture_neither_ruin_it_nor_reuse_early(safe):
     assert not other.answered(within=0.05)
     safe.ok("cuStreamEndCapture", stream, OUT)
 
-    assert other.result() == (0, [first])
+    assert other.result()[0] == 0
     assert not is_busy(safe, busy)
 
 

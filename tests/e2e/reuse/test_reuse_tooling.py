@@ -22,4 +22,4 @@ def test_the_gpu_check_passes(node):
 
     node.run(ROOT / "scripts/gpu-check", "--report", report, "reuse")
 
-    assert (report / "report.json").read_text().count('"outcome": "passed"') == 5
+    assert (report / "report.json").read_text().count('"outcome": "passed"') == 6

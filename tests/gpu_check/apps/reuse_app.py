@@ -3,7 +3,7 @@
 from ctypes import byref, c_uint, c_uint64
 
 from gpu_check.apps.serve import serve
-from gpu_check.driver import MIB, NOT_READY, Cuda
+from gpu_check.driver import CAPTURE_GLOBAL, CAPTURE_RELAXED, MIB, NOT_READY, Cuda
 
 SIZE = 50 * MIB
 CONTEXT, SYNC_MEMOPS, RANGE_SIZE = 1, 6, 12
@@ -71,6 +71,18 @@ class ReuseApp:
             value = c_uint()
             self.cuda.code("cuPointerGetAttribute", byref(value), attribute, block)
             found[name] = value.value
+        return found
+
+    def calls_in_captures(self) -> dict[str, list[int]]:
+        """The code of each call, and that of its capture's end."""
+        cuda, out, found = self.cuda, byref(c_uint64()), {}
+        for name, mode in (("global", CAPTURE_GLOBAL), ("relaxed", CAPTURE_RELAXED)):
+            block = cuda.make("cuMemAlloc_v2", SIZE)
+            for function, *arguments in (("cuMemAlloc_v2", out, SIZE), ("cuMemFree_v2", block)):
+                cuda.call("cuStreamBeginCapture_v2", cuda.stream, mode)
+                code = cuda.code(function, *arguments)
+                end = cuda.code("cuStreamEndCapture", cuda.stream, out)
+                found[f"{function} in a {name} capture"] = [code, end]
         return found
 
     def leave_a_cache(self) -> int:

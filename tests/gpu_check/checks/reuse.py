@@ -42,6 +42,13 @@ def blocks_pass_for_plain_memory(lab: Lab) -> None:
     lab.expect("its abilities", ask(lab, "safe", "abilities"), ask(lab, "off", "abilities"))
 
 
+def captures_forbid_the_same(lab: Lab) -> None:
+    """An allocation or free during a capture has the code and the effect that it has without."""
+    plain = ask(lab, "off", "calls_in_captures")
+    for what, codes in ask(lab, "safe", "calls_in_captures").items():
+        lab.expect(what, codes, plain[what])
+
+
 def cache_goes_to_a_sibling(lab: Lab) -> None:
     """A thread with no context unmaps the cache, and its addresses can then be mapped again."""
     settings = lab.limited() | {"GPUSHARE_REUSE": "eager", "GPUSHARE_APP": f"reuse-{os.getpid()}"}
@@ -94,6 +101,7 @@ CHECKS = checks_of(
     frees_do_not_wait,
     mapping_does_not_wait,
     blocks_pass_for_plain_memory,
+    captures_forbid_the_same,
     cache_goes_to_a_sibling,
     copies_between_gpus,
 )

@@ -150,6 +150,14 @@ impl Cache {
 }
 
 impl Session {
+    /// The lock is busy only while a capture begins or ends.
+    fn may_be_capturing(&self) -> bool {
+        self.turns
+            .captures
+            .try_read()
+            .is_none_or(|count| *count > 0)
+    }
+
     fn publish_cached(&self, heaps: &Heaps, device: &Device) {
         (self.slot.cached).set(device.entry, heaps.sum(device, Heap::cached));
     }
@@ -157,9 +165,9 @@ impl Session {
     /// Frees a block; `None` if the address is in no arena. `stream` is that of `cuMemFreeAsync`.
     #[inline(never)]
     pub fn free_block(&self, address: u64, stream: Option<Handle>) -> Option<Code> {
-        let mapper = self.reuse.find(address)?.mapper;
+        let found = self.reuse.find(address)?;
         // A fault on the GPU often first shows in a free, and an invalid stream must fail.
-        if let Err(code) = mapper.check_context()
+        if let Err(code) = found.mapper.check_context()
             && cuda::is_fault(code)
         {
             return Some(code);
@@ -170,6 +178,15 @@ impl Session {
         };
         if stream.is_some_and(|stream| !self.cuda.runs(stream)) {
             return Some(turned_down());
+        }
+        if found.block.is_some_and(|(start, _)| start == address)
+            && self.may_be_capturing()
+            && self
+                .cuda
+                .within(found.context, || self.cuda.trips_capture())
+                == Some(true)
+        {
+            return Some(cuda::STREAM_CAPTURE_UNSUPPORTED);
         }
         let mode = self.reuse.mode();
         let mut heaps = self.reuse.heaps.lock();

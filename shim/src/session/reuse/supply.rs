@@ -57,6 +57,10 @@ impl Session {
         if self.reuse.mode() == Reuse::Off || !is_sound || device.terms.access() != Access::Bound {
             return None;
         }
+        // Only the driver knows whether the capture allows this thread to allocate.
+        if self.may_be_capturing() {
+            return None;
+        }
         let mapper = self.reuse.mapper.get().or_else(Mapper::get)?;
         mapper.check_context().ok()?;
         let heap = self.current_heap(mapper, device)?;
