@@ -5,7 +5,7 @@ use crate::arg::Arg;
 use crate::driver::copying::{Copy2D, Copy3D};
 use crate::driver::lists::{Lists, PROCESS_V1_WORDS, PROCESS_V2_WORDS};
 use crate::driver::types::*;
-use crate::driver::{CUDA, Code, NVML, nvml};
+use crate::driver::{CUDA, Code, NVML, cuda::Cuda, nvml};
 use crate::edge::hooks;
 use crate::hooks::crossing::{self, Form};
 use crate::hooks::{
@@ -13,7 +13,7 @@ use crate::hooks::{
     unseen, vmm, work,
 };
 use crate::rows::{Hook, Real, Rows};
-use crate::session::travel::shared;
+use crate::session::travel::{shared, variables};
 use crate::start;
 use std::{convert::identity, ffi::c_void};
 
@@ -120,6 +120,11 @@ hooks! {
     cuMemImportFromShareableHandle(out: Opaque, from: Opaque, kind: i32) => notes shared::by_handle();
     cuMemPoolExportToShareableHandle(out: Opaque, pool: Handle, kind: i32, flags: u64) => notes shared::by_handle();
     cuMemPoolImportFromShareableHandle(out: Opaque, from: Opaque, kind: i32, flags: u64) => notes shared::by_handle();
+
+    cuLibraryGetManaged(out: Opaque, size: Opaque, library: Handle, name: Opaque) => notes variables::managed();
+    cuLibraryGetGlobal(out: Opaque, size: Opaque, library: Handle, name: Opaque) => notes variables::global(Cuda::cuLibraryGetGlobal, library, name);
+    cuModuleGetGlobal(out: Opaque, size: Opaque, module: Handle, name: Opaque) => notes variables::global(Cuda::cuModuleGetGlobal_v2, module, name);
+    cuModuleGetGlobal_v2(out: Opaque, size: Opaque, module: Handle, name: Opaque) => notes variables::global(Cuda::cuModuleGetGlobal_v2, module, name);
 
     cuGraphInstantiate(out: Arg<Handle>, from: Handle, node: Opaque, log: Opaque, size: usize) => notes graph::instantiate(out, from);
     cuGraphInstantiate_v2(out: Arg<Handle>, from: Handle, node: Opaque, log: Opaque, size: usize) => notes graph::instantiate(out, from);

@@ -1,6 +1,7 @@
 //! The driver's checkpoint calls, made on this process.
 
-use super::{Code, cuda::Cuda, read, types::BUFFER_ID};
+use super::types::{BUFFER_ID, IS_MANAGED};
+use super::{Code, cuda::Cuda, read};
 use gpushare_protocol::{segment::Stage, uuid::Uuid};
 
 /// `CUcheckpointLockArgs`
@@ -68,6 +69,10 @@ impl Cuda {
 
     pub fn unlock_process(&self) -> Code {
         self.cuCheckpointProcessUnlock(own_pid(), &mut [0; 8])
+    }
+
+    pub fn is_managed(&self, address: u64) -> bool {
+        read(|is| self.cuPointerGetAttribute(is, IS_MANAGED, address)).is_ok_and(|is| is != 0)
     }
 
     /// The driver's number for the allocation at `address`, if there is one.

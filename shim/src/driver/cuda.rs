@@ -4,6 +4,7 @@ use super::checkpoint::{LockArgs, Reserved, RestoreArgs};
 use super::types::{AllocNode, AllocationProperties, Array3D, Handle};
 use super::{Code, OK, check, functions, read};
 use gpushare_protocol::uuid::Uuid;
+use std::ffi::c_void;
 use std::time::{Duration, Instant};
 
 pub const INVALID_VALUE: Code = 1;
@@ -80,6 +81,8 @@ functions! {
     pub cuEventQuery(event: Handle);
     pub cuEventSynchronize(event: Handle);
     cuThreadExchangeStreamCaptureMode(mode: &mut i32);
+    pub cuModuleGetGlobal_v2(address: &mut u64, bytes: &mut u64, module: Handle, name: *mut c_void);
+    pub cuLibraryGetGlobal(address: &mut u64, bytes: &mut u64, library: Handle, name: *mut c_void);
     pub(super) cuDriverGetVersion(version: &mut i32);
     pub(super) cuPointerGetAttribute(value: &mut u64, attribute: i32, address: u64);
     pub(super) cuCheckpointProcessGetState(pid: i32, state: &mut u32);

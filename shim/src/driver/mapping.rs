@@ -1,7 +1,7 @@
 //! The CUDA calls behind reuse: mapping memory into arenas, and asking about contexts.
 
 use super::cuda::NOT_FOUND;
-use super::types::{CONTEXT, Handle};
+use super::types::{CONTEXT, Handle, IS_MANAGED};
 use super::{Code, check, copying::ON_DEVICE, functions, read};
 use std::ffi::c_void;
 
@@ -87,7 +87,6 @@ impl Mapper {
     /// The device and context, if any, of memory that stays on one GPU.
     pub fn home(&self, address: u64) -> Option<(i32, Handle)> {
         const MEMORY_TYPE: i32 = 2;
-        const IS_MANAGED: i32 = 8;
         const ORDINAL: i32 = 9;
         let mut which = [CONTEXT, MEMORY_TYPE, IS_MANAGED, ORDINAL];
         let mut values = [0u64; 4];

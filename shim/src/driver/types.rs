@@ -22,6 +22,7 @@ pub const ALLOCATION_MANAGED: i32 = 2;
 // `CUpointer_attribute`
 pub const CONTEXT: i32 = 1;
 pub const BUFFER_ID: i32 = 7;
+pub const IS_MANAGED: i32 = 8;
 
 /// `CUmemLocation`
 #[repr(C)]

@@ -5,7 +5,7 @@ import struct
 import pytest
 
 from harness import GIB, MIB, OUT, cuda, wait_until
-from harness.checks import CONTEXT, expect_room
+from harness.checks import CONTEXT, expect_room, held
 from harness.families import allocating_graph, kernel
 
 WRONG_THREAD, STREAM_DETACHED, NVML_GPU_IS_LOST = 908, 917, 15
@@ -87,6 +87,20 @@ def test_nvml_refuses_an_unknown_sensor_and_a_name_with_no_room(node):
         app.code("nvmlSystemGetProcessName", app.pid, bytearray(8), 0),
     }
     assert codes == {cuda.NVML_INVALID_ARGUMENT}
+
+
+def test_a_librarys_managed_memory_comes_with_its_first_context_and_is_shared(node):
+    app = node.bare().open()
+    library = app.ok("cuLibraryLoadData", OUT, b"gpusim managed=64\0", None, None, 0, None, None, 0)
+    assert held(node, app) == CONTEXT
+    app.ok("cuLibraryGetModule", OUT, library)
+    assert held(node, app) == CONTEXT + 2 * MIB
+
+    variable = app.ok("cuLibraryGetManaged", OUT, OUT, library, b"managed\0")
+    assert app.open(1).ok("cuLibraryGetGlobal", OUT, OUT, library, b"managed\0") == variable
+
+    app.ok("cuLibraryUnload", library)
+    assert held(node, app) == 2 * CONTEXT
 
 
 def test_a_context_is_not_its_own_peer(node):

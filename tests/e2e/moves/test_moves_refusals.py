@@ -84,6 +84,45 @@ def test_managed_and_ipc_memory_are_refused_for_as_long_as_they_are_held(node):
     expect_on(node, 1, workers)
 
 
+def load(app, lookup, image):
+    if "Library" in lookup:
+        return app.ok("cuLibraryLoadData", OUT, image, None, None, 0, None, None, 0)
+    return app.ok("cuModuleLoadData", OUT, image)
+
+
+@pytest.mark.parametrize(
+    ("lookup", "address"),
+    [
+        ("cuLibraryGetManaged", OUT),
+        ("cuLibraryGetGlobal", OUT),
+        ("cuModuleGetGlobal", OUT),
+        ("cuModuleGetGlobal_v2", OUT),
+        ("cuModuleGetGlobal_v2", None),
+    ],
+)
+def test_a_managed_variable_is_refused(node, lookup, address):
+    workers = train(node)
+    app = workers[0].app
+    app.ok(lookup, address, OUT, load(app, lookup, b"gpusim managed=64\0"), b"managed\0")
+
+    assert "managed memory" in refusal(node, "park", "train")
+    assert "managed memory" in refusal(node, "move", "train", "1")
+    expect_untouched(node, workers)
+
+
+def test_plain_and_missing_variables_keep_no_app_in_place(node):
+    workers = train(node)
+    app = workers[0].app
+    for lookup in ("cuModuleGetGlobal_v2", "cuLibraryGetGlobal", "cuLibraryGetManaged"):
+        image = load(app, lookup, b"gpusim plain=64\0")
+        assert app.code(lookup, OUT, OUT, image, b"managed\0") == cuda.NOT_FOUND
+        if "Global" in lookup:
+            assert app.ok(lookup, OUT, OUT, image, b"plain\0")[1] == 64
+
+    node.gpushare("move", "train", "1")
+    expect_on(node, 1, workers)
+
+
 def test_short_host_memory_is_refused(make_node):
     total = int(Path("/proc/meminfo").read_text().split()[1]) << 10
     node = make_node([GpuSpec(total=total // GIB * GIB + 4 * GIB)] * 2)

@@ -1,10 +1,12 @@
 """Parking and moving a running program, whose results must be those of an undisturbed run."""
 
+import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 
 from gpu_check.checks.compare import expect_same
 from gpu_check.checks.daemon import Daemon
-from gpu_check.checks.frameworks import framework_app
+from gpu_check.checks.frameworks import framework_app, program
 from gpu_check.driver import MIB, Cuda
 from gpu_check.lab import App, Lab, Skip, checks_of, python_app, soon
 
@@ -12,6 +14,7 @@ CAN_CHECKPOINT, CAN_MOVE = 12080, 13000
 ROUNDS = 3
 # What may stay on a card that a process has left.
 REMNANT = 64 * MIB
+MANAGED_APP = Path(__file__).parents[1] / "apps/managed_app.cu"
 
 
 def need_driver(version: int, name: int) -> None:
@@ -104,5 +107,21 @@ def torch_move(lab: Lab) -> None:
     there_and_back(lab, torch_loop())
 
 
+def managed_variable(lab: Lab) -> None:
+    """A runtime program with a `__managed__` variable is refused a park, and goes on."""
+    need_driver(CAN_CHECKPOINT, 570)
+    built = str(lab.folder / "managed_app")
+    subprocess.run([program("nvcc"), "-arch=native", MANAGED_APP, "-o", built], check=True)
+    daemon = Daemon(lab)
+    app = started(lab, [built], [1], {"GPUSHARE_GPUS": lab.gpu})
+    said = daemon.attempt("park", "train").stderr.strip()
+    is_refused = "holds managed memory" in said
+    lab.judge("the park", said, is_refused, "a refusal for managed memory")
+    if is_refused:
+        lab.expect("its next step", app.ask("step"), [2])
+    app.process.kill()
+    app.finish()
+
+
 CHECKS = checks_of("moving", park, move, limit_s=60)
-FRAMEWORK_CHECKS = checks_of("framework", torch_park, torch_move, limit_s=120)
+FRAMEWORK_CHECKS = checks_of("framework", torch_park, torch_move, managed_variable, limit_s=120)

@@ -6,6 +6,7 @@
 
 mod door;
 pub mod shared;
+pub mod variables;
 
 pub use door::Door;
 
@@ -35,6 +36,8 @@ pub struct Travel {
     shared: shared::Shared,
     /// The calls that take managed memory.
     pub managed: shared::Calls,
+    /// Whether it has ever looked up a `__managed__` variable.
+    has_managed_variable: AtomicBool,
 }
 
 struct Log {
@@ -66,6 +69,7 @@ impl Travel {
             log: Mutex::new(log),
             shared: Default::default(),
             managed: Default::default(),
+            has_managed_variable: false.into(),
         }
     }
 
@@ -109,7 +113,8 @@ impl Session {
 
     fn unpack(&self, log: &mut Log) {
         log.baggage = Baggage {
-            has_managed: self.ledger.lock().has_managed(),
+            has_managed: self.travel.has_managed_variable.load(SeqCst)
+                || self.ledger.lock().has_managed(),
             has_shared: self.travel.shared.any(self.cuda),
             devices: self.devices.len() as u8,
             driver: self.cuda.checkpointing_version(),

@@ -6,9 +6,10 @@ use std::ffi::{CStr, CString};
 use gpusim::timeline::Task;
 use gpusim::{Kind, Setting};
 
-use crate::block::{CHUNK, Charge};
+use crate::block::{Block, CHUNK, Charge, PAGE, round_up};
 use crate::driver::Driver;
 use crate::error::*;
+use crate::space::{Allocation, Origin};
 use crate::table::Handle;
 
 /// What an image costs in each context: when loaded, and at each kernel's first launch.
@@ -16,6 +17,9 @@ use crate::table::Handle;
 pub struct Image {
     load: u64,
     lazy: u64,
+    /// The sizes of its variables `plain` and `managed`, or 0.
+    plain: u64,
+    managed: u64,
 }
 
 pub struct Module {
@@ -24,12 +28,17 @@ pub struct Module {
     pub library: Handle,
     image: Image,
     functions: BTreeMap<CString, Handle>,
+    /// The addresses of its variables. A library keeps the managed one, for all its modules.
+    plain: Option<u64>,
+    managed: Option<u64>,
     _cost: Charge,
 }
 
 pub struct Library {
     pub image: Image,
     pub kernels: BTreeMap<CString, Handle>,
+    /// The address of its managed variable, from when it is first loaded into a context.
+    pub managed: Option<u64>,
 }
 
 /// A library's kernel, in no context yet.
@@ -122,6 +131,8 @@ impl Driver {
         let mut image = Image {
             load: machine.setting(Setting::ModuleCost),
             lazy: machine.setting(Setting::LazyCost),
+            plain: 0,
+            managed: 0,
         };
         let costs = String::from_utf8_lossy(bytes.strip_prefix(b"gpusim").unwrap_or_default());
         for word in costs.split_whitespace() {
@@ -131,6 +142,8 @@ impl Driver {
             {
                 Some(("load", Ok(size))) => image.load = size,
                 Some(("lazy", Ok(size))) => image.lazy = size,
+                Some(("plain", Ok(size))) => image.plain = size,
+                Some(("managed", Ok(size))) => image.managed = size,
                 _ => return Err(INVALID_IMAGE),
             }
         }
@@ -146,13 +159,52 @@ impl Driver {
         let context = self.context(context)?;
         let (owner, device) = (context.owner, context.device);
         let cost = self.charge(device, Kind::Hidden, image.load)?;
+        let is_registered = (self.libraries.get(&library)).is_some_and(|it| it.managed.is_some());
+        let mut managed = (image.managed > 0 && !is_registered)
+            .then(|| self.managed_variable(device, image.managed))
+            .transpose()?;
+        if let Some(library) = self.libraries.get_mut(&library) {
+            library.managed = library.managed.or(managed.take());
+        }
+        let plain = (image.plain > 0).then(|| {
+            let block = Block::sparse(image.plain, None);
+            self.space
+                .place_loose(Allocation::of(block, Some(device), Origin::Variable))
+        });
         Ok(self.modules.add(Module {
             context: owner,
             library,
             image,
             functions: BTreeMap::new(),
+            plain: plain.transpose()?,
+            managed,
             _cost: cost,
         }))
+    }
+
+    fn managed_variable(&mut self, device: usize, size: u64) -> Result<u64> {
+        let pages = round_up(size, PAGE)?;
+        let (address, block) = Block::mapped(pages, PAGE)?;
+        block.attach(self.charge(device, Kind::Managed, pages)?);
+        let allocation = Allocation {
+            size,
+            managed: true,
+            ..Allocation::of(block, Some(device), Origin::Variable)
+        };
+        self.space.allocations.insert(address, allocation);
+        Ok(address)
+    }
+
+    /// The address of a module's variable.
+    pub fn variable(&self, module: Handle, name: &CStr) -> Result<u64> {
+        let module = self.modules.find(module)?;
+        let of_library = || self.libraries.get(&module.library)?.managed;
+        let address = match name.to_bytes() {
+            b"plain" => module.plain,
+            b"managed" => module.managed.or_else(of_library),
+            _ => None,
+        };
+        address.ok_or(NOT_FOUND)
     }
 
     /// A library is loaded into a context when it is first needed there.
@@ -172,6 +224,14 @@ impl Driver {
     }
 
     pub fn unload_modules(&mut self, test: impl Fn(Handle, &Module) -> bool) {
+        let gone = self
+            .modules
+            .iter()
+            .filter(|(handle, module)| test(**handle, module));
+        let variables = Vec::from_iter(gone.flat_map(|(_, it)| [it.plain, it.managed]).flatten());
+        for address in variables {
+            let _ = self.free(address, None);
+        }
         self.modules.retain(|handle, module| !test(*handle, module));
         self.functions
             .retain(|_, function| self.modules.contains_key(&function.module));

@@ -27,6 +27,8 @@ pub enum Origin {
     Graph,
     /// Of `cuMemCreate` memory, with the access that each place has.
     Mapping(Handle, BTreeMap<Place, u32>),
+    /// Of a module or a library.
+    Variable,
     /// With the number of times that it was opened.
     Ipc(u32),
     /// With the flags given.
@@ -176,7 +178,8 @@ impl Driver {
                     .live -= size
             }
             Origin::Mapping(handle, _) => self.unmapped(handle),
-            Origin::Pinned(_) | Origin::Registered(_) => {}
+            Origin::Variable if !allocation.managed => self.space.loose.give(address, size),
+            Origin::Variable | Origin::Pinned(_) | Origin::Registered(_) => {}
         }
         Ok(())
     }

@@ -1,12 +1,13 @@
-//! Loading modules and libraries, and finding kernels in them.
+//! Loading modules and libraries, and finding kernels and variables in them.
 
+use std::convert::identity;
 use std::ffi::{OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 
 use crate::entry::Call;
 use crate::error::*;
 use crate::module::{Image, Kernel, Library, check_name};
-use crate::ptr::Ptr;
+use crate::ptr::{Ptr, narrow};
 use crate::table::Handle;
 
 const LAZY_LOADING: u32 = 2;
@@ -37,7 +38,23 @@ fn library(
     Ok(d.libraries.add(Library {
         image,
         kernels: Default::default(),
+        managed: None,
     }))
+}
+
+/// Gives a variable's address and size, of which the caller must want at least one.
+fn describe<W>(d: &Call, address: u64, outs: [Ptr<W>; 2], fit: fn(u64) -> W) -> Result {
+    let [out, out_size] = outs;
+    valid(!out.is_null() || !out_size.is_null())?;
+    out.offer(fit(address));
+    out_size.offer(fit(d.space.find(address)?.1.size));
+    Ok(())
+}
+
+fn library_variable(d: &mut Call, library: Handle, name: Ptr<c_char>) -> Result<u64> {
+    let context = d.current()?;
+    let module = d.library_module(library, context)?;
+    d.variable(module, name.text()?)
 }
 
 /// By `CUfunction_attribute`: threads, registers, PTX and binary versions, dynamic shared memory.
@@ -73,6 +90,12 @@ api! {
     fn cuModuleGetFunction(out: Ptr<Handle>, module: Handle, name: Ptr<c_char>) |d| {
         out.fill(|| d.function(module, name.text()?))
     };
+    fn cuModuleGetGlobal(out: Ptr<u32>, size: Ptr<u32>, module: Handle, name: Ptr<c_char>) |d| {
+        describe(d, d.variable(module, name.text()?)?, [out, size], narrow)
+    };
+    fn cuModuleGetGlobal_v2(out: Ptr<u64>, size: Ptr<u64>, module: Handle, name: Ptr<c_char>) |d| {
+        describe(d, d.variable(module, name.text()?)?, [out, size], identity)
+    };
     fn cuModuleGetLoadingMode(out: Ptr<u32>) |_| out.put(LAZY_LOADING);
 
     fn cuLibraryLoadData(out: Ptr<Handle>, data: Ptr<c_char>) |d| {
@@ -82,7 +105,9 @@ api! {
         out.fill(|| library(d, from_file, path))
     };
     fn cuLibraryUnload(handle: Handle) |d| {
-        d.libraries.take(handle)?;
+        if let Some(address) = d.libraries.take(handle)?.managed {
+            d.free(address, None)?;
+        }
         d.kernels.retain(|_, kernel| kernel.library != handle);
         d.unload_modules(|_, module| module.library == handle);
         Ok(())
@@ -102,6 +127,18 @@ api! {
                 })
             }))
         })
+    };
+    fn cuLibraryGetGlobal(out: Ptr<u64>, size: Ptr<u64>, library: Handle, name: Ptr<c_char>) |d| {
+        let address = library_variable(d, library, name)?;
+        describe(d, address, [out, size], identity)
+    };
+    fn cuLibraryGetManaged(out: Ptr<u64>, size: Ptr<u64>, library: Handle, name: Ptr<c_char>) |d| {
+        require(name.text()? == c"managed", NOT_FOUND)?;
+        let address = match d.libraries.find(library)?.managed {
+            Some(address) => address,
+            None => library_variable(d, library, name)?,
+        };
+        describe(d, address, [out, size], identity)
     };
     fn cuKernelGetFunction(out: Ptr<Handle>, kernel: Handle) |d| out.fill(|| {
         d.kernels.find(kernel)?;
