@@ -2,8 +2,8 @@
 
 use super::{Contexts, Fences};
 use crate::driver::{cuda::Card, types::Handle};
-use crate::process::Mutex;
-use crate::session::turns::Flight;
+use crate::process::{Mutex, forever};
+use crate::session::turns::{Chutes, Flight};
 use gpushare_protocol::segment::{Claimant, Figures, Gpu, Segment, Slot, Slots};
 use gpushare_protocol::{settings::Human, uuid::Uuid};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst, fence};
@@ -25,6 +25,7 @@ pub struct Device {
     /// Set before it first gets a context other than the primary one.
     pub has_created: AtomicBool,
     pub flight: Mutex<Flight>,
+    pub chutes: &'static Chutes,
     pub fences: Mutex<Fences>,
     /// The card's free memory plus this process's count, at the last `cuMemGetInfo`. While the
     /// sum stays the same, nothing has changed that the shim did not see.
@@ -44,6 +45,7 @@ impl Device {
         if !slots.is_alone() {
             layout.gpus[entry].marks.note_crowd();
         }
+        let chutes = forever(Chutes::default());
         Some(Self {
             ordinal,
             first_uuid: card.uuid,
@@ -55,7 +57,8 @@ impl Device {
             slots,
             contexts: Mutex::default(),
             has_created: false.into(),
-            flight: Mutex::default(),
+            flight: Mutex::new(Flight::new(chutes)),
+            chutes,
             fences: Mutex::default(),
             balance: AtomicU64::new(u64::MAX),
         })

@@ -1,101 +1,19 @@
 //! The work that this process has on one GPU, stream by stream.
 
 use super::Micros;
-use super::lengths::{Length, Lengths, Shape};
+use super::chute::{CHUTES, Chutes, STOCK};
+use super::lane::{BACKLOG, Lane, LaneId, Marker, STUCK_UNKNOWN};
+use super::lengths::Shape;
 use super::rescue::Rescue;
 use crate::driver::types::Handle;
 use gpushare_protocol::segment::Activity;
-use std::collections::VecDeque;
 
-/// How much work a stream may have queued. It is what a turn can overrun by, besides one
-/// submission, and it must outlast the naps of the threads that top it up.
-const WINDOW: Micros = 3000;
-/// The same for the work behind the first submission, should all of it turn out long.
-const WORST_WINDOW: Micros = 4 * WINDOW;
-/// So many may be queued all the same, or the GPU would run dry whenever they turn out short.
-const WORST_COUNT: usize = 6;
-/// What a submission is taken to last until one like it has been timed.
-const UNKNOWN: Length = Length::just(1000);
 /// A gap this short is the host's latency, not the end of the app's demand.
 const LINGER: Micros = 150;
 /// The most that one look can add to the busy time. A longer gap means the process was stopped.
 const LONGEST_GAP: Micros = 100_000;
-/// Work with no history that has taken this long may be waiting for a held thread.
-const STUCK_UNKNOWN: Micros = 100_000;
-/// Work that has taken this long, and twice as long as usual, no longer keeps rivals waiting.
-const STALL: Micros = 200_000;
 /// How often a stuck stream doubles what it lets through.
 const LAST_RESORT: Micros = 250_000;
-
-/// A stream, with the thread for the per-thread one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct LaneId {
-    pub context: Handle,
-    pub stream: Handle,
-    pub thread: usize,
-}
-
-/// The stand-in stream for all that a context had queued when the contest began.
-pub const BACKLOG: Handle = Handle::MAX;
-
-/// An event recorded after one submission.
-struct Marker {
-    event: Handle,
-    shape: Shape,
-    length: Length,
-}
-
-/// A stream with unfinished work.
-struct Lane {
-    id: LaneId,
-    markers: VecDeque<Marker>,
-    /// The sum of the markers' lengths.
-    queued: Length,
-    /// When the first marker's work can have begun.
-    since: Micros,
-    /// Set once it is overdue, and kept until it drains: its later work may wait likewise.
-    is_stuck: bool,
-    /// How many submissions the last resort has let past its first marker.
-    let_through: u64,
-}
-
-impl Lane {
-    fn first(&self) -> Length {
-        self.markers
-            .front()
-            .map(|marker| marker.length)
-            .unwrap_or_default()
-    }
-
-    /// How soon it may drain.
-    fn remaining(&self, now: Micros) -> Micros {
-        self.queued.short - self.first().short.min(now.saturating_sub(self.since))
-    }
-
-    fn has_room(&self, now: Micros) -> bool {
-        let worst = self.queued.long - self.first().long;
-        self.remaining(now) < WINDOW && (worst < WORST_WINDOW || self.markers.len() < WORST_COUNT)
-    }
-
-    /// When to look at it again: before it can drain, and less often the later it is.
-    fn next_look(&self, now: Micros) -> Micros {
-        (self.remaining(now) / 2).max(now.saturating_sub(self.since) / 16)
-    }
-
-    fn is_stalled(&self, now: Micros) -> bool {
-        now.saturating_sub(self.since) > STALL.max(2 * self.first().long)
-    }
-
-    fn overdue_by(&self, now: Micros, lengths: &Lengths) -> Micros {
-        let usual = self
-            .markers
-            .front()
-            .and_then(|marker| lengths.get(marker.shape));
-        now.saturating_sub(
-            self.since + usual.map_or(STUCK_UNKNOWN, |usual| 20_000 + 4 * usual.long),
-        )
-    }
-}
 
 #[derive(PartialEq, Eq)]
 pub enum Queue {
@@ -112,12 +30,13 @@ pub struct Submission {
     era: u32,
 }
 
-#[derive(Default)]
 pub struct Flight {
+    chutes: &'static Chutes,
+    /// The chute that was last given a new owner.
+    last_chute: usize,
     lanes: Vec<Lane>,
     /// Events to reuse, with their contexts.
     spare: Vec<(Handle, Handle)>,
-    lengths: Lengths,
     /// Submitting calls under way, and those of them that may be doing their work meanwhile.
     calls: u32,
     blocking_calls: u32,
@@ -138,6 +57,25 @@ pub struct Flight {
 }
 
 impl Flight {
+    pub fn new(chutes: &'static Chutes) -> Self {
+        Self {
+            chutes,
+            last_chute: CHUTES - 1,
+            lanes: Vec::new(),
+            spare: Vec::new(),
+            calls: 0,
+            blocking_calls: 0,
+            rescue: None,
+            waiters: 0,
+            busy: 0,
+            counted_to: 0,
+            last_progress: None,
+            is_paused: false,
+            dead_pulse: None,
+            era: 0,
+        }
+    }
+
     fn has_work(&self) -> bool {
         self.calls > 0 || !self.lanes.is_empty()
     }
@@ -175,8 +113,10 @@ impl Flight {
                     .is_some_and(|last| now > last + STUCK_UNKNOWN)
     }
 
-    pub fn queue(&self, id: LaneId, now: Micros) -> Queue {
-        match self.lanes.iter().find(|lane| lane.id == id) {
+    pub fn queue(&mut self, id: LaneId, now: Micros) -> Queue {
+        let mut lane = self.lanes.iter_mut().find(|lane| lane.id == id);
+        lane.iter_mut().for_each(|lane| collect(self.chutes, lane));
+        match lane {
             None => Queue::Empty,
             // While paused nothing is retired, and the context that is ending may wait for this.
             Some(lane) if lane.has_room(now) || self.is_paused => Queue::HasRoom,
@@ -192,7 +132,7 @@ impl Flight {
         let Some(lane) = self.lanes.iter_mut().find(|lane| lane.id == id) else {
             return false;
         };
-        let rounds = lane.overdue_by(now, &self.lengths) / LAST_RESORT;
+        let rounds = lane.overdue_by(now, &self.chutes.lengths) / LAST_RESORT;
         let allowed = if has_backlog {
             rounds / 4
         } else {
@@ -211,9 +151,8 @@ impl Flight {
         }
         self.calls += 1;
         self.blocking_calls += u32::from(shape.may_block);
-        let index = self.spare.iter().rposition(|(owner, _)| *owner == context);
         Submission {
-            event: index.map(|index| self.spare.swap_remove(index).1),
+            event: take_event(&mut self.spare, context),
             shape,
             era: self.era,
         }
@@ -230,30 +169,32 @@ impl Flight {
         let Some(event) = event.filter(|_| is_marked) else {
             return self.spare.extend(event.map(|event| (id.context, event)));
         };
-        let index = self
-            .lanes
-            .iter()
-            .position(|lane| lane.id == id)
-            .unwrap_or_else(|| {
-                let markers = VecDeque::new();
-                self.lanes.push(Lane {
-                    id,
-                    markers,
-                    queued: Length::default(),
-                    since: now,
-                    is_stuck: false,
-                    let_through: 0,
-                });
-                self.lanes.len() - 1
-            });
-        let length = self.lengths.get(shape).unwrap_or(UNKNOWN);
-        self.lanes[index].queued.short += length.short;
-        self.lanes[index].queued.long += length.long;
-        self.lanes[index].markers.push_back(Marker {
+        let index = (self.lanes.iter().position(|lane| lane.id == id)).unwrap_or_else(|| {
+            self.lanes.push(Lane::new(id, now));
+            self.lanes.len() - 1
+        });
+        if self.lanes[index].chute.is_none() && !shape.may_block && id.stream != BACKLOG {
+            self.lanes[index].chute = self.chutes.of(id).or_else(|| self.assign_chute(id));
+        }
+        let lane = &mut self.lanes[index];
+        collect(self.chutes, lane);
+        lane.push(Marker {
             event,
             shape,
-            length,
+            length: self.chutes.lengths.guess(shape),
         });
+        tend(self.chutes, lane, &mut self.spare, now);
+    }
+
+    /// Gives `id` the next chute that no busy stream has.
+    fn assign_chute(&mut self, id: LaneId) -> Option<usize> {
+        let mut round = (1..=CHUTES).map(|step| (self.last_chute + step) % CHUTES);
+        let index = round.find(|index| self.lanes.iter().all(|it| it.chute != Some(*index)))?;
+        let context = self.chutes.owner(index).context;
+        let events = self.chutes.hand_over(index, id)?;
+        (self.spare).extend(events.into_iter().map(|event| (context, event)));
+        self.last_chute = index;
+        Some(index)
     }
 
     /// Retires the markers that the GPU has reached. `just_now` says that it has only just done
@@ -265,12 +206,13 @@ impl Flight {
             return;
         }
         for lane in &mut self.lanes {
+            collect(self.chutes, lane);
             if !lane
                 .markers
                 .front()
                 .is_some_and(|first| is_reached(first.event))
             {
-                lane.is_stuck |= lane.overdue_by(now, &self.lengths) > 0;
+                lane.is_stuck |= lane.overdue_by(now, &self.chutes.lengths) > 0;
                 continue;
             }
             let done = lane
@@ -285,7 +227,7 @@ impl Flight {
             let took = now.saturating_sub(lane.since);
             for marker in lane.markers.drain(..done) {
                 if lane.id.stream != BACKLOG {
-                    self.lengths.learn(
+                    self.chutes.lengths.learn(
                         marker.shape,
                         took.saturating_mul(marker.length.short) / expected,
                     );
@@ -297,7 +239,7 @@ impl Flight {
             (lane.since, lane.let_through) = (now, 0);
             self.last_progress = Some(now);
         }
-        self.lanes.retain(|lane| !lane.markers.is_empty());
+        (self.lanes).retain_mut(|lane| tend(self.chutes, lane, &mut self.spare, now));
         if had_work && !self.has_work() && !just_now {
             self.busy -= (self.busy - busy_before) / 2;
         }
@@ -315,14 +257,57 @@ impl Flight {
     /// Forgets the events of contexts that have ended.
     pub fn forget(&mut self, gone: &dyn Fn(Handle) -> bool) {
         self.era = self.era.wrapping_add(1);
+        self.chutes.forget(gone);
         self.lanes.retain(|lane| !gone(lane.id.context));
         self.spare.retain(|(context, _)| !gone(*context));
     }
 }
 
+fn take_event(spare: &mut Vec<(Handle, Handle)>, context: Handle) -> Option<Handle> {
+    let index = spare.iter().rposition(|(owner, _)| *owner == context)?;
+    Some(spare.swap_remove(index).1)
+}
+
+/// Takes in the markers that launches have left in the lane's chute.
+fn collect(chutes: &Chutes, lane: &mut Lane) {
+    if let Some(index) = lane.chute {
+        chutes.visit(index, |load| {
+            load.markers.drain(..).for_each(|it| lane.push(it))
+        });
+    }
+}
+
+/// Restocks the lane's chute, or shuts it if the lane has drained. Says whether the lane goes on.
+fn tend(chutes: &Chutes, lane: &mut Lane, spare: &mut Vec<(Handle, Handle)>, now: Micros) -> bool {
+    let Some(index) = lane.chute else {
+        return !lane.markers.is_empty();
+    };
+    let goes_on = chutes.visit(index, |load| {
+        load.markers.drain(..).for_each(|it| lane.push(it));
+        load.room = (!lane.markers.is_empty()).then(|| lane.room(now));
+        // Another stream's first launch should not have to make an event.
+        while load.room.is_some()
+            && load.events.len() < STOCK
+            && spare.len() > 1
+            && let Some(event) = take_event(spare, lane.id.context)
+        {
+            load.events.push(event);
+        }
+        load.room.is_some()
+    });
+    goes_on.unwrap_or(true)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::process::forever;
+
+    impl Default for Flight {
+        fn default() -> Self {
+            Self::new(forever(Chutes::default()))
+        }
+    }
 
     const LANE: LaneId = LaneId {
         context: 1,
@@ -350,6 +335,77 @@ mod tests {
         assert_eq!(fill(&mut flight, 0), 3);
         flight.poll(60, true, |_| true);
         assert_eq!(fill(&mut flight, 60), 150);
+    }
+
+    /// A flight that has timed launches at `length`, has 200 events, and one launch under way.
+    fn warmed_up(length: Micros) -> Flight {
+        let mut flight = Flight::default();
+        flight.chutes.lengths.learn(Shape::of(0), length);
+        flight.spare.extend((1..=200).map(|event| (1, event)));
+        launch(&mut flight, LANE);
+        flight
+    }
+
+    fn launch(flight: &mut Flight, lane: LaneId) {
+        let submission = flight.begin(1, Shape::of(0), 0);
+        flight.end(lane, submission, true, 0);
+    }
+
+    /// Launches until the chute is shut, and gives the count.
+    fn slide(chutes: &Chutes, lane: LaneId) -> usize {
+        let once = || Some(chutes.mark(chutes.open_to(lane)?, lane, Shape::of(0), |_| true));
+        std::iter::from_fn(once).inspect(|it| assert!(it)).count()
+    }
+
+    #[test]
+    fn a_chute_takes_what_the_queue_would_and_no_more_than_its_stock() {
+        let mut flight = warmed_up(100);
+        assert_eq!(slide(flight.chutes, LANE), 29);
+        assert!(flight.queue(LANE, 0) == Queue::Full);
+        assert_eq!(slide(warmed_up(1).chutes, LANE), STOCK);
+    }
+
+    #[test]
+    fn work_in_a_chute_counts_until_it_is_reached() {
+        let mut flight = warmed_up(100);
+        slide(flight.chutes, LANE);
+        flight.poll(500, true, |event| event == 200);
+        assert!(flight.has_work());
+        flight.poll(3000, true, |_| true);
+        assert_eq!((flight.has_work(), flight.busy), (false, 3000));
+        assert_eq!(flight.chutes.open_to(LANE), None);
+    }
+
+    #[test]
+    fn a_lane_is_not_retired_under_a_launch_and_a_late_launch_is_turned_back() {
+        let mut flight = warmed_up(100);
+        let (chutes, shape) = (flight.chutes, Shape::of(0));
+        let index = chutes.open_to(LANE).unwrap_or(CHUTES);
+        assert!(chutes.mark(index, LANE, shape, |_| {
+            flight.poll(100, true, |_| true);
+            flight.has_work()
+        }));
+        flight.poll(150, true, |_| false);
+        assert!(flight.has_work());
+        flight.poll(200, true, |_| true);
+        assert!(!chutes.mark(index, LANE, shape, |_| true));
+    }
+
+    #[test]
+    fn chutes_pass_to_new_streams_and_keep_no_event_of_an_ended_context() {
+        let mut flight = warmed_up(100);
+        for stream in 100..100 + 2 * CHUTES {
+            flight.poll(0, true, |_| true);
+            flight.spare.extend((0..10).map(|event| (1, event)));
+            launch(&mut flight, LaneId { stream, ..LANE });
+            assert!(slide(flight.chutes, LaneId { stream, ..LANE }) > 0);
+        }
+        flight.forget(&|context| context == 1);
+        for index in 0..CHUTES {
+            let left =
+                |load: &mut super::super::chute::Load| load.events.len() + load.markers.len();
+            assert_eq!(flight.chutes.visit(index, left), Some(0));
+        }
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Holding back a thread that submits out of turn.
 
-use super::flight::{Flight, LaneId, Queue, Submission};
-use super::{Micros, Shape, rescue::Rescue};
+use super::flight::{Flight, Queue, Submission};
+use super::{Micros, Shape, lane::LaneId, rescue::Rescue};
 use crate::driver::types::{Handle, PER_THREAD};
 use crate::driver::{Code, OK};
 use crate::process::{log, threads};
@@ -70,17 +70,40 @@ impl Session {
             thread,
         };
 
-        let submission = self.await_turn(device, lane, shape);
+        // A capture may have begun since the first check.
+        let record = |event| cuda.runs(stream) && cuda.cuEventRecord(event, stream) == OK;
+
+        let is_free = !shape.may_block && !Turn::is_held(device.terms.turn.gate.get());
+        let Some(chute) = is_free.then(|| device.chutes.open_to(lane)).flatten() else {
+            let submission = self.await_turn(device, lane, shape);
+            let code = call();
+            self.mark_in_turn(device, lane, submission, &|event| {
+                code == OK && record(event)
+            });
+            return code;
+        };
         let code = call();
-        self.mark(device, lane, submission, |event| {
-            // No capture may begin between the check and the record. Rather than wait, go without.
-            let captures = self.turns.captures.try_read();
-            code == OK
-                && captures.is_some()
-                && cuda.runs(stream)
-                && cuda.cuEventRecord(event, stream) == OK
-        });
+        if code == OK && !device.chutes.mark(chute, lane, shape, record) {
+            let (mut flight, now) = (device.flight.lock(), self.turns.now());
+            let submission = flight.begin(context, shape, now);
+            self.report(device, &flight, now);
+            drop(flight);
+            self.rouse_pacer();
+            self.mark_in_turn(device, lane, submission, &record);
+        }
         code
+    }
+
+    fn mark_in_turn(
+        &self,
+        device: &Device,
+        lane: LaneId,
+        submission: Submission,
+        record: &dyn Fn(Handle) -> bool,
+    ) {
+        // Rather than wait for a capture that is beginning, go without.
+        let record = |event| (self.turns.captures.try_read()).is_some_and(|_| record(event));
+        self.mark(device, lane, submission, &record);
     }
 
     /// Ends what [`Flight::begin`] began, with an event that `record` puts behind the work.
@@ -89,7 +112,7 @@ impl Session {
         device: &Device,
         lane: LaneId,
         mut submission: Submission,
-        record: impl FnOnce(Handle) -> bool,
+        record: &dyn Fn(Handle) -> bool,
     ) {
         submission.event = submission
             .event

@@ -1,13 +1,17 @@
 //! Guessing how long a submission will take, from those like it.
 
 use super::Micros;
+use crate::process::{Global, forever};
 use rustc_hash::FxBuildHasher;
 use std::hash::{BuildHasher, Hash};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const SLOTS: usize = 4096;
 /// The first measurement may include a wait behind older work, so it counts for at most this.
 const FIRST_AT_MOST: Micros = 100_000;
 const LONGEST: Micros = 10_000_000;
+/// What a submission is taken to last until one like it has been timed.
+const UNKNOWN: Length = Length::just(1000);
 
 /// What makes submissions alike: a kernel and its grid, a graph, or a copy's size.
 #[derive(Clone, Copy)]
@@ -55,18 +59,27 @@ impl Length {
 
 /// Shapes that share a slot share a guess. A wrong guess makes a turn too long or a queue too
 /// short, and the charge does not depend on it.
-#[derive(Default)]
-pub struct Lengths(Vec<Length>);
+pub struct Lengths(Global<Vec<AtomicU64>>);
+
+impl Default for Lengths {
+    fn default() -> Self {
+        Self(Global::new())
+    }
+}
 
 impl Lengths {
     pub fn get(&self, shape: Shape) -> Option<Length> {
-        self.0
-            .get(usize::from(shape.slot))
-            .copied()
-            .filter(|known| known.short > 0)
+        let word = self.0.get()?.get(usize::from(shape.slot))?.load(Relaxed);
+        let (short, long) = (word >> 32, word & u64::from(u32::MAX));
+        (short > 0).then_some(Length { short, long })
     }
 
-    pub fn learn(&mut self, shape: Shape, took: Micros) {
+    pub fn guess(&self, shape: Shape) -> Length {
+        self.get(shape).unwrap_or(UNKNOWN)
+    }
+
+    /// For one thread at a time.
+    pub fn learn(&self, shape: Shape, took: Micros) {
         let took = took.clamp(1, LONGEST);
         let guess = match self.get(shape) {
             Some(Length { short, long }) => Length {
@@ -75,8 +88,13 @@ impl Lengths {
             },
             None => Length::just(took.min(FIRST_AT_MOST)),
         };
-        self.0.resize(SLOTS, Length::default());
-        self.0[usize::from(shape.slot)] = guess;
+        let new = || forever(Vec::from_iter((0..SLOTS).map(|_| AtomicU64::new(0))));
+        let words = self.0.get().unwrap_or_else(|| {
+            let words = new();
+            self.0.set(Some(words));
+            words
+        });
+        words[usize::from(shape.slot)].store(guess.short << 32 | guess.long, Relaxed);
     }
 }
 
@@ -85,7 +103,7 @@ mod tests {
     use super::*;
 
     fn after(samples: impl IntoIterator<Item = Micros>) -> Length {
-        let (mut lengths, shape) = (Lengths::default(), Shape::of(1));
+        let (lengths, shape) = (Lengths::default(), Shape::of(1));
         samples
             .into_iter()
             .for_each(|took| lengths.learn(shape, took));

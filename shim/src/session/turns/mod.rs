@@ -2,18 +2,22 @@
 //!
 //! A submission waits at the [`gate`] until it is the app's turn and its stream is nearly drained,
 //! and is followed by an event. The [`pacer`] thread watches the events and reports for how long
-//! the process has had work on the GPU. None of this runs while the app is alone.
+//! the process has had work on the GPU. Launches onto a busy stream go by its [`chute`], and share
+//! no lock with other streams. None of this runs while the app is alone.
 //! `docs/sharing-time.md` has the whole scheme.
 
 #![forbid(unsafe_code)]
 
+mod chute;
 mod flight;
 mod gate;
+mod lane;
 mod lengths;
 mod origins;
 mod pacer;
 mod rescue;
 
+pub use chute::Chutes;
 pub use flight::Flight;
 pub use lengths::Shape;
 

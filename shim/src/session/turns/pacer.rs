@@ -1,6 +1,7 @@
 //! Following the work in flight, and telling the daemon about it.
 
-use super::flight::{BACKLOG, Flight, LaneId};
+use super::flight::Flight;
+use super::lane::{BACKLOG, LaneId};
 use super::{Micros, Shape};
 use crate::driver::OK;
 use crate::process::{Mutex, fork, threads};
@@ -157,7 +158,7 @@ impl Session {
                     .lock()
                     .begin(context, Shape::of(BACKLOG), self.turns.now());
             let record = |event| self.cuda.cuCtxRecordEvent(context, event) == OK;
-            self.mark(device, lane, submission, record);
+            self.mark(device, lane, submission, &record);
         });
         Some(())
     }
