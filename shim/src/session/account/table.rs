@@ -7,6 +7,7 @@
 //! driver to hand out that address again. Spent entries go when the table is next rebuilt.
 
 const FEWEST_HOMES: usize = 256;
+const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
 
 pub trait Value: Copy + Default {
     /// Whether it counts as absent. The default must.
@@ -17,6 +18,8 @@ pub trait Value: Copy + Default {
 pub struct Table<V> {
     /// The homes, and then whatever has run over their end.
     entries: Vec<(u64, V)>,
+    /// [`SCATTER`]. Multiplying by a field takes one instruction less than by a constant.
+    scatter: u64,
     /// The number of homes, which is a power of two, less one.
     mask: usize,
     /// How many more keys fit before it must be rebuilt.
@@ -33,6 +36,7 @@ impl<V: Value> Table<V> {
     fn with_homes(count: usize) -> Self {
         Self {
             entries: vec![Default::default(); count],
+            scatter: SCATTER,
             mask: count - 1,
             room: count / 2,
         }
@@ -42,19 +46,32 @@ impl<V: Value> Table<V> {
     /// would crowd together for some distances. The high half has none of the alignment's zeros.
     #[inline(always)]
     fn home(&self, key: u64) -> usize {
-        let scattered = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let scattered = key.wrapping_mul(self.scatter);
         ((u128::from(scattered) * u128::from(key)) >> 64) as usize & self.mask
     }
 
     /// Gives the key's value to `change`, even if it is spent. A new key gets the default first.
     #[inline(always)]
     pub fn update<T>(&mut self, key: u64, change: impl FnOnce(&mut V) -> T) -> T {
-        let mut index = self.home(key);
+        let home = self.home(key);
+        // SAFETY: a home is at most `mask`, and there are always more entries than that.
+        let mut entry = unsafe { self.entries.get_unchecked_mut(home) };
+        if entry.0 != key {
+            entry = self.search(key, home);
+        }
+        change(&mut entry.1)
+    }
+
+    /// The entry of a key that is not at `index`. It is made if need be.
+    #[inline(always)]
+    fn search(&mut self, key: u64, mut index: usize) -> &mut (u64, V) {
         loop {
-            match self.entries.get_mut(index) {
-                Some((found, value)) if *found == key => return change(value),
-                Some((0, _)) | None => index = self.insert(key, index),
-                _ => index += 1,
+            index = match self.entries.get(index) {
+                Some((1.., _)) => index + 1,
+                _ => self.insert(key, index),
+            };
+            if self.entries.get(index).is_some_and(|entry| entry.0 == key) {
+                return &mut self.entries[index];
             }
         }
     }
@@ -85,7 +102,7 @@ impl<V: Value> Table<V> {
     #[inline(never)]
     fn rebuild(&mut self, key: u64) -> usize {
         let homes = self.mask + 1;
-        let mut live = std::mem::take(&mut self.entries);
+        let mut live = std::mem::replace(self, Self::with_homes(1)).entries;
         live.retain(|(_, value)| !value.is_spent());
         let ample = (live.len() * 6).next_power_of_two();
         *self = Self::with_homes(ample.clamp(FEWEST_HOMES, homes * 2));
