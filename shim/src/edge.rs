@@ -3,8 +3,8 @@
 use crate::arg::Call;
 use crate::driver::{Code, cuda};
 use crate::{process::Inside, session::Session, start};
-use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{any::Any, marker::PhantomData};
 
 /// `CUDA_ERROR_UNKNOWN`, and `NVML_ERROR_UNKNOWN` too.
 const UNKNOWN: Code = 999;
@@ -45,20 +45,48 @@ pub fn in_session(
     })
 }
 
-/// A hook's logic. As a trait object it is a third the size of a `dyn Fn`, in every hook.
-pub trait Logic {
-    fn run(&self, session: &'static Session) -> Code;
+/// A borrowed closure. Unlike a trait object it has no table of pointers, which the loader would
+/// have to adjust for every hook in every program.
+#[derive(Clone, Copy)]
+pub struct Thin<'a, Argument> {
+    closure: *const (),
+    run: unsafe fn(*const (), Argument) -> Code,
+    life: PhantomData<&'a ()>,
 }
 
-impl<F: Fn(&'static Session) -> Code> Logic for F {
-    fn run(&self, session: &'static Session) -> Code {
-        self(session)
+impl<'a, Argument> Thin<'a, Argument> {
+    #[inline(always)]
+    pub fn new<F: Fn(Argument) -> Code>(closure: &'a F) -> Self {
+        Self {
+            closure: std::ptr::from_ref(closure).cast(),
+            // SAFETY: it is only ever given the pointer above.
+            run: |closure, argument| unsafe { (*closure.cast::<F>())(argument) },
+            life: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    fn run(self, argument: Argument) -> Code {
+        // SAFETY: the two were made together, and the closure is still borrowed.
+        unsafe { (self.run)(self.closure, argument) }
+    }
+}
+
+impl<'a> Thin<'a, ()> {
+    /// A closure of one type for all hooks.
+    #[inline(always)]
+    pub fn call(self) -> impl Call + 'a {
+        move || self.run(())
     }
 }
 
 /// [`in_session`] in one copy, for all hooks but the hot ones.
 #[inline(never)]
-pub fn in_shared_session(takes: bool, call: &dyn Fn() -> Code, logic: &dyn Logic) -> Code {
+pub fn in_shared_session(
+    takes: bool,
+    call: &dyn Fn() -> Code,
+    logic: Thin<&'static Session>,
+) -> Code {
     in_session(takes, call, |session| logic.run(session))
 }
 
@@ -109,7 +137,7 @@ macro_rules! hooks {
                 // SAFETY: the row follows NVIDIA's header.
                 let real = unsafe { std::mem::transmute::<NonNull<c_void>, Function>(real) };
                 // SAFETY: these are the caller's own arguments.
-                let call = move || unsafe { real($($arg),*) };
+                let call = move |()| unsafe { real($($arg),*) };
                 let call = hooks!(@pass call $($hot)?);
                 hooks!(@$role $($hot)? call, $($logic)::+, $($value),*)
             }
@@ -123,13 +151,16 @@ macro_rules! hooks {
 
         pub static $list: Rows = {
             const COUNT: usize = [$($list::$name),+].len();
-            static REALS: [Real; COUNT] = [const { Real::new() }; COUNT];
+            use std::sync::atomic::{AtomicBool, AtomicPtr};
+            static REALS: [AtomicPtr<c_void>; COUNT] = [const { AtomicPtr::new(std::ptr::null_mut()) }; COUNT];
+            static ABSENT: [AtomicBool; COUNT] = [const { AtomicBool::new(false) }; COUNT];
             Rows {
                 library: &$library,
                 names: concat!($(stringify!($name), "\0"),+),
                 lengths: &[$(stringify!($name).len() as u8),+],
                 own: &[$($name::$name as *mut _),+],
                 reals: &REALS,
+                absent: &ABSENT,
             }
         };
     };
@@ -155,10 +186,10 @@ macro_rules! hooks {
         hooks!(@notes $($rest)*)
     };
     (@pass $call:ident hot) => {
-        $call
+        move || $call(())
     };
     (@pass $call:ident) => {
-        &$call as &dyn Fn() -> Code
+        &$crate::edge::Thin::new(&$call).call() as &dyn Fn() -> Code
     };
     (@takes $($rest:tt)*) => {
         hooks!(@session true, $($rest)*)
@@ -170,9 +201,9 @@ macro_rules! hooks {
         $crate::edge::in_session($takes, $call, |session| $logic(session, $($value,)* $call))
     };
     (@session $takes:literal, $call:ident, $logic:path, $($value:expr),*) => {
-        $crate::edge::in_shared_session($takes, $call, &move |session: &'static $crate::session::Session| {
+        $crate::edge::in_shared_session($takes, $call, $crate::edge::Thin::new(&move |session| {
             $logic(session, $($value,)* $call)
-        })
+        }))
     };
     (@plain $call:ident, $logic:path, $($value:expr),*) => {
         $crate::edge::guarded($call, || $logic($($value,)* $call))

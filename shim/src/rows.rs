@@ -6,7 +6,7 @@
 use crate::driver::Library;
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
-use std::ptr::{NonNull, null_mut};
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
@@ -18,7 +18,9 @@ pub struct Rows {
     pub lengths: &'static [u8],
     /// The shim's functions.
     pub own: &'static [*mut c_void],
-    pub reals: &'static [Real],
+    /// The driver's functions that have been found, and those that it is known to lack.
+    pub reals: &'static [AtomicPtr<c_void>],
+    pub absent: &'static [AtomicBool],
 }
 
 // SAFETY: `own` has the addresses of functions.
@@ -49,21 +51,6 @@ impl Rows {
     }
 }
 
-/// The driver's function, once it has been looked for.
-pub struct Real {
-    address: AtomicPtr<c_void>,
-    is_absent: AtomicBool,
-}
-
-impl Real {
-    pub const fn new() -> Self {
-        Self {
-            address: AtomicPtr::new(null_mut()),
-            is_absent: AtomicBool::new(false),
-        }
-    }
-}
-
 /// One row.
 #[derive(Clone, Copy)]
 pub struct Hook {
@@ -89,23 +76,23 @@ impl Hook {
     /// The same, if an earlier call has looked it up.
     #[inline(always)]
     pub fn found(self) -> Option<NonNull<c_void>> {
-        NonNull::new(self.rows.reals[self.row].address.load(Acquire))
+        NonNull::new(self.rows.reals[self.row].load(Acquire))
     }
 }
 
 #[cold]
 #[inline(never)]
 fn look_up(rows: &Rows, row: usize) -> Option<NonNull<c_void>> {
-    let real = rows.reals.get(row)?;
-    if real.is_absent.load(Acquire) || !rows.library.is_loaded() {
+    let (real, is_absent) = rows.reals.get(row).zip(rows.absent.get(row))?;
+    if is_absent.load(Acquire) || !rows.library.is_loaded() {
         return None;
     }
     let from = rows.names().nth(row)?.start;
     let name = CStr::from_bytes_until_nul(&rows.names.as_bytes()[from..]).ok()?;
     let found = rows.library.symbol(name);
     match found {
-        Some(found) => real.address.store(found.as_ptr(), Release),
-        None => real.is_absent.store(true, Release),
+        Some(found) => real.store(found.as_ptr(), Release),
+        None => is_absent.store(true, Release),
     }
     found
 }

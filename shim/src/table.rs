@@ -12,7 +12,7 @@ use crate::hooks::{
     array, block, capture, context, graph, linear, lookup, monitor, pool, processes, report,
     unseen, vmm, work,
 };
-use crate::rows::{Hook, Real, Rows};
+use crate::rows::{Hook, Rows};
 use crate::session::travel::{shared, variables};
 use crate::start;
 use std::{convert::identity, ffi::c_void};

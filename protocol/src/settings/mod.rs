@@ -30,6 +30,15 @@ pub fn is_setting(name: &[u8]) -> bool {
             .any(|p| name.starts_with(p.as_bytes()))
 }
 
+/// A first sieve for [`is_setting`], which calls nothing and reads no table.
+#[inline(always)]
+pub fn may_be_setting(name: &[u8]) -> bool {
+    matches!(
+        name.first_chunk(),
+        Some(b"GPUS" | b"GPU_" | b"CUDA" | b"LIBC")
+    )
+}
+
 /// The variables that may hold settings.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Variables(pub BTreeMap<String, OsString>);

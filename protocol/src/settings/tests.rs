@@ -203,3 +203,10 @@ fn a_request_is_read_back_from_its_variables() {
     assert_eq!((settings.app, settings.request), (app, request));
     assert_eq!(Request::default().as_variables(None), []);
 }
+
+#[test]
+fn every_setting_passes_the_first_sieve() {
+    for name in super::hami::PREFIXES.into_iter().chain(["GPUSHARE_"]) {
+        assert!(super::may_be_setting(name.as_bytes()), "{name}");
+    }
+}

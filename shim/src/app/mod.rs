@@ -43,6 +43,7 @@ static AT_EXIT: extern "C" fn() = {
             app.segment.leave();
         }
     }
+    #[unsafe(link_section = "gpushare_loader")]
     extern "C" fn at_exit() {
         // SAFETY: the library is never unloaded. With `atexit`, its own destructors would run it.
         APP.get().inspect(|_| _ = unsafe { on_exit(leave, 0) });

@@ -1,37 +1,47 @@
 //! The process's environment variables.
 
 use super::{Global, forever};
-use gpushare_protocol::settings::{Variables, is_setting};
+use gpushare_protocol::settings::{Variables, is_setting, may_be_setting};
 use std::ffi::{CStr, CString, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering::Relaxed, Ordering::SeqCst};
 
-/// The settings that the process started with, each as `NAME=VALUE` and a NUL.
-static AT_LOAD: Global<Vec<u8>> = Global::new();
+/// What may be settings among the variables that the process started with, each as `NAME=VALUE`
+/// and a NUL. Those that do not fit here are in [`OVERFLOW`].
+static AT_LOAD: [AtomicU8; 768] = [const { AtomicU8::new(0) }; 768];
+static OVERFLOW: Global<Vec<u8>> = Global::new();
 
-/// Notes them. Every program runs this, so it only copies: it touches little of the library, and
-/// allocates nothing if there are none.
+/// Notes them. Every program runs this, and pays for each page that it touches. So it only copies,
+/// and does not start the allocator.
+#[inline(always)]
 pub(super) fn note() {
-    let mut copy = Vec::new();
+    let (mut room, mut overflow) = (&AT_LOAD[..], None);
     for entry in entries() {
         // SAFETY: the entries of an environment are terminated.
         let entry = unsafe { CStr::from_ptr(entry) }.to_bytes_with_nul();
-        if is_setting(entry) {
-            copy.extend_from_slice(entry);
+        if !may_be_setting(entry) {
+            continue;
+        }
+        let place = room.split_at_checked(entry.len());
+        match place.filter(|_| overflow.is_none()) {
+            Some((place, rest)) => {
+                (place.iter().zip(entry)).for_each(|(to, byte)| to.store(*byte, Relaxed));
+                room = rest;
+            }
+            None => overflow.get_or_insert_with(Vec::new).extend(entry),
         }
     }
-    if !copy.is_empty() {
-        AT_LOAD.set(Some(forever(copy)));
+    if let Some(overflow) = overflow {
+        OVERFLOW.set(Some(forever(overflow)));
     }
 }
 
 /// The settings now. One that is gone keeps the value that it had when the library loaded.
 pub fn variables() -> Variables {
-    let (mut variables, at_load) = (Variables::default(), AT_LOAD.get());
-    for entry in at_load
-        .map_or(&[][..], |copy| copy)
-        .split(|byte| *byte == 0)
-    {
+    let mut variables = Variables::default();
+    let mut at_load = Vec::from_iter(AT_LOAD.iter().map(|byte| byte.load(Relaxed)));
+    at_load.extend(OVERFLOW.get().into_iter().flatten());
+    for entry in at_load.split(|byte| *byte == 0).filter(|it| is_setting(it)) {
         if let Some(equals) = entry.iter().position(|byte| *byte == b'=') {
             let name = String::from_utf8_lossy(&entry[..equals]).into();
             let value = OsStr::from_bytes(&entry[equals + 1..]).into();
@@ -53,6 +63,7 @@ fn environ() -> &'static AtomicPtr<Entry> {
 }
 
 /// The entries of the environment as it is now.
+#[inline(always)]
 fn entries() -> impl Iterator<Item = Entry> {
     let array = environ().load(SeqCst);
     // SAFETY: the array ends in null, and `take_while` reads no further.

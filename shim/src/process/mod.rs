@@ -92,6 +92,8 @@ pub fn stands_aside() -> bool {
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = {
+    // The linker puts this section at the code's end, on pages that the loader touches anyway.
+    #[unsafe(link_section = "gpushare_loader")]
     extern "C" fn at_load() {
         environment::note();
     }
