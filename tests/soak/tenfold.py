@@ -45,8 +45,9 @@ CASES = [
         for how in ("safe", "eager")
     ),
     Case("processes of one app", "processes", PROCESSES, {"app": "one"}),
+    Case("processes of one app, with a daemon", "processes", PROCESSES, {"app": "one"}, True),
     Case("apps, with no daemon", "processes", PROCESSES),
-    Case("apps, with a daemon", "processes", PROCESSES, {"gpus": "any"}, has_daemon=True),
+    Case("apps, with a daemon", "processes", PROCESSES, {"gpus": "any"}, True),
 ]
 
 
@@ -73,7 +74,7 @@ def measure(case: Case, count: int) -> list[Cost]:
     """The program's cost, and the daemon's if there is one."""
     with _node() as node:
         daemon = node.daemon() if case.has_daemon else None
-        quota = "500M" if case.has_daemon else "900G"
+        quota = "900G" if "gpus" not in case.settings else "500M"
         driver = (
             {"LD_LIBRARY_PATH": str(Bench(node.home).folder)} if case.work == "processes" else None
         )

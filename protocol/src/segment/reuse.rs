@@ -101,6 +101,15 @@ impl Slots<'_> {
         self.live().map(|slot| slot.cached_on(gpu)).sum()
     }
 
+    /// What the app holds, less that.
+    pub fn needed(self, gpu: usize) -> u64 {
+        self.live().fold(0, |sum, slot| {
+            // In this order, memory that goes back meanwhile is not taken for needed.
+            let cached = slot.cached_on(gpu);
+            sum.saturating_add(slot.gpus[gpu].held().saturating_sub(cached))
+        })
+    }
+
     /// Whether every process but `own` has dealt with a recall, or has nothing to give.
     pub fn have_answered(self, gpu: usize, recall: u32, own: Option<&Slot>) -> bool {
         self.live().all(|slot| {

@@ -36,9 +36,12 @@ def test_variables_changed_after_cuinit_do_not_count(node):
     assert app.nvml_uuids() == [node.machine.gpus[3].uuid]
 
 
-def test_emptied_environment_keeps_the_values_from_the_start(node):
+@pytest.mark.parametrize("length", [1, 600, 100_000])
+def test_emptied_environment_keeps_the_values_from_the_start(node, length):
     node.puppet(memory="1G", gpus="3", app="job").open()
-    app = node.puppet(memory="1G", gpus="3", app="job")
+    # The library has little room of its own for the variables that it notes.
+    env = node.preloaded(memory="1G", gpus="3", app="job")
+    app = node.bare({"CUDA_PADDING": "x" * length, **env})
     app.eval("ctypes.CDLL(None).clearenv()")
     app.setenv("GPUSIM_DIR", str(node.machine.dir))
     expect_room(app.open(), GIB - 2 * CONTEXT)

@@ -229,7 +229,8 @@ impl Node {
                      runs; that takes driver {driver} or later"
                 ),
                 Member::Ready(baggage) if baggage.has_managed => refuse!(
-                    "{it} holds managed memory, which the driver cannot checkpoint; free that first"
+                    "{it} holds managed memory, which the driver cannot checkpoint; free that first, \
+                     or restart the app if it is a `__managed__` variable"
                 ),
                 Member::Ready(baggage) if baggage.has_shared => refuse!(
                     "{it} shares GPU memory with other processes (IPC), which the driver cannot \

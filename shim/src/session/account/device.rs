@@ -82,9 +82,7 @@ impl Device {
 
     /// What the app holds, less what it only keeps for reuse.
     pub fn needed(&self) -> u64 {
-        // In this order, memory that goes back meanwhile is not taken for needed.
-        let cached = self.slots.cached(self.entry);
-        self.slots.held(self.entry).saturating_sub(cached)
+        self.slots.needed(self.entry)
     }
 
     /// The GPU behind it, which a move changes.
