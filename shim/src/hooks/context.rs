@@ -270,6 +270,7 @@ pub fn destroy_green(session: &Session, handle: Handle, call: impl Call) -> Code
         call,
         |device, contexts| {
             session.pass_fences();
+            session.read_all_reserves();
             // Its events go with it. Those of the primary context cannot be told from them.
             device.forget_events(&|context| !contexts.created.contains_key(&context));
             let code = deactivate(session, device, contexts, call);

@@ -121,19 +121,10 @@ pub fn destroy(session: &Session, handle: Handle, call: impl Call) -> Code {
     code
 }
 
-/// A trim or a synchronisation, at which pools let go of memory. Posting that now lets the app's
-/// other processes have the room at once.
+/// A trim or a synchronisation, at which pools let go of memory.
 #[inline]
 pub fn may_shrink(session: &Session, call: impl Call) -> Code {
     let code = call();
-    if session.reserves.in_use() {
-        for device in session
-            .devices
-            .iter()
-            .filter(|device| device.figures.held() > 0)
-        {
-            session.read_reserves(device);
-        }
-    }
+    session.read_all_reserves();
     code
 }

@@ -28,7 +28,8 @@ pub struct Session {
     pub slot: &'static Slot,
     /// By CUDA ordinal.
     pub devices: Vec<Device>,
-    /// The only one of them, if so, from when the watcher has begun its rounds.
+    /// The only one of them, if so, from when the watcher has begun its rounds until the
+    /// process has a reserve.
     pub sole_device: Global<Device>,
     pub meter: Meter,
     pub ledger: Mutex<Ledger>,
@@ -86,11 +87,11 @@ impl Session {
     }
 
     /// The same for a call that fails if there is no context, so that a process with one device
-    /// need not ask. `None` until the watcher has begun its rounds.
+    /// need not ask. `None` until the watcher has begun its rounds, and once there is a reserve.
     #[inline(always)]
     pub fn watched_device(&self) -> Option<&Device> {
         match self.sole_device.get() {
-            None if self.meter.is_watching() => self.current_device(),
+            None if self.meter.is_watching() && !self.reserves.in_use() => self.current_device(),
             sole => sole,
         }
     }

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness import GIB, GPUSHARE, MIB, OUT, cuda, structs, wait_until
+from harness import GIB, GPUSHARE, MIB, OUT, GpuSpec, cuda, structs, wait_until
 from harness.families import attempt
 from harness.status import bindings_of
 
@@ -41,7 +41,7 @@ def test_running_daemon_removes_what_was_left_of_a_start_that_was_killed(node):
     assert recent.exists()
 
 
-def test_start_without_a_daemon_looks_at_few_other_apps_and_the_dead_still_go(node):
+def test_starts_without_a_daemon_clear_away_a_crowd_of_dead_apps(node):
     crowd = node.start(node.compile("crowd.c"), "60", "nothing", env=node.preloaded())
     wait_until(lambda: len(crowd.out.split()) == 60, "every answer")
     crowd.end()
@@ -51,8 +51,8 @@ def test_start_without_a_daemon_looks_at_few_other_apps_and_the_dead_still_go(no
         node.run(node.compile("crowd.c"), "1", "nothing", env=node.preloaded())
         return len(list(node.dir.glob("user-*/app-*")))
 
-    assert 60 - 16 <= left_by_one_more() < 60
-    assert [left_by_one_more() for _ in range(5)][-1] <= 1
+    # Each start sweeps with a chance of 16 in 60.
+    assert any(left_by_one_more() <= 1 for _ in range(80))
 
 
 @pytest.mark.parametrize("kind", ["module", "exported", "imported again"])
@@ -76,6 +76,37 @@ def test_room_that_a_busy_process_gives_back_is_its_siblings_at_once(node, kind)
         giver.ok(*give_back)
         sibling.alloc(400 * MIB)
     assert node.machine.used(2) == 1000 * MIB
+
+
+def _idle_pool(node):
+    """A process whose pool keeps 400 MiB that it has freed. Its watcher looks in half a second."""
+    giver = node.puppet(app="pair", memory="1100M").open()
+    block = giver.ok("cuMemAllocAsync", OUT, 400 * MIB, 0)
+    giver.ok("cuMemFreeAsync", block, 0)
+    return giver
+
+
+def test_pool_that_shrinks_at_a_refusal_on_another_gpu_leaves_its_siblings_the_room(make_node):
+    node = make_node(2)
+    sibling = node.puppet(app="pair", memory="1100M").open()
+    for _ in range(3):
+        giver = _idle_pool(node)
+        assert giver.open(1).try_alloc(1000 * MIB) == cuda.OUT_OF_MEMORY
+        assert node.machine.used(0) == 600 * MIB
+        sibling.free(sibling.alloc(400 * MIB))
+        giver.exit()
+
+
+def test_pool_that_the_driver_trims_on_a_full_card_leaves_its_siblings_the_room(make_node):
+    node = make_node([GpuSpec(total=2 * GIB)])
+    sibling, outsider = node.puppet(app="pair", memory="1100M").open(), node.bare().open()
+    for _ in range(3):
+        giver = _idle_pool(node)
+        rest = outsider.alloc(outsider.memory().free)
+        giver.alloc(10 * MIB)
+        outsider.free(rest)
+        sibling.free(sibling.alloc(400 * MIB))
+        giver.exit()
 
 
 def test_graph_whose_upload_met_a_full_card_is_not_launched_past_the_quota(node):

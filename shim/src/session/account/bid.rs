@@ -97,7 +97,13 @@ impl Session {
     /// Makes a call that the quota has room for, though the card may not.
     #[inline(never)]
     fn call_on(&self, device: &Device, bid: Bid, call: &dyn Fn() -> Code) -> Result<Bid, Code> {
-        check(self.retry(device, bid.bytes, call(), call)).map(|()| bid)
+        let code = self.retry(device, bid.bytes, call(), call);
+        // On a full card the driver takes idle memory from the pools. A lone process would find
+        // that out before it is refused.
+        if !self.slots.is_alone() {
+            self.read_reserves(device);
+        }
+        check(code).map(|()| bid)
     }
 
     #[inline(never)]

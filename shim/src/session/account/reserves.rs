@@ -109,9 +109,16 @@ impl Reserves {
 }
 
 impl Session {
+    fn use_reserves(&self) {
+        if !self.reserves.in_use() {
+            self.reserves.in_use.store(true, Relaxed);
+            self.sole_device.set(None);
+        }
+    }
+
     /// Records a block that a pool has lent, and posts the pool's new size.
     pub fn post_loan(&self, handle: Handle, address: u64, size: u64, bid: Bid) {
-        self.reserves.in_use.store(true, Relaxed);
+        self.use_reserves();
         let state = &mut *self.reserves.state.lock();
         let Some(&id) = state.ids.get(&handle) else {
             return;
@@ -198,7 +205,7 @@ impl Session {
 
     /// Posts the graph pool's size.
     pub fn post_graphs(&self, device: &Device, bid: Option<Bid>) {
-        self.reserves.in_use.store(true, Relaxed);
+        self.use_reserves();
         let mut state = self.reserves.state.lock();
         let charged = state.graphs[device.ordinal as usize].get_or_insert(0);
         self.cuda.relaxed(|| self.read_graphs(device, charged, bid));
@@ -221,6 +228,17 @@ impl Session {
     pub fn trim_reserves(&self, device: &Device) {
         self.pass_fences();
         self.visit_reserves(device, true);
+        self.read_all_reserves();
+    }
+
+    /// Call it after any synchronisation, the shim's own too: at each, the pools of every device
+    /// let go of memory. The app's other processes then have the room at once.
+    #[inline]
+    pub fn read_all_reserves(&self) {
+        if self.reserves.in_use() {
+            let used = self.devices.iter().filter(|it| it.figures.held() > 0);
+            used.for_each(|device| self.read_reserves(device));
+        }
     }
 
     fn visit_reserves(&self, device: &Device, trim: bool) {

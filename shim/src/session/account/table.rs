@@ -62,16 +62,14 @@ impl<V: Value> Table<V> {
         change(&mut entry.1)
     }
 
-    /// The entry of a key that is not at `index`. It is made if need be.
+    /// The key's entry, which is made if need be.
     #[inline(always)]
     fn search(&mut self, key: u64, mut index: usize) -> &mut (u64, V) {
         loop {
-            index = match self.entries.get(index) {
-                Some((1.., _)) => index + 1,
-                _ => self.insert(key, index),
-            };
-            if self.entries.get(index).is_some_and(|entry| entry.0 == key) {
-                return &mut self.entries[index];
+            match self.entries.get(index) {
+                Some((found, _)) if *found == key => return &mut self.entries[index],
+                Some((0, _)) | None => index = self.insert(key, index),
+                _ => index += 1,
             }
         }
     }

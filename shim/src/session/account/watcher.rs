@@ -15,7 +15,9 @@ impl Session {
         if self.meter.watching.swap(true, Relaxed) {
             return;
         }
-        if let [device] = &self.devices[..] {
+        if let [device] = &self.devices[..]
+            && !self.reserves.in_use()
+        {
             self.sole_device.set(Some(device));
         }
         fork::pause_at_exit();

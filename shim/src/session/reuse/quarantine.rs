@@ -177,6 +177,7 @@ impl Session {
                 code.is_some_and(|code| code == OK || crate::driver::cuda::is_fault(code));
             has_failed.set(has_failed.get() || !is_idle);
         });
+        self.read_all_reserves();
         let quarantine = &mut *self.reuse.quarantine.lock();
         if is_whole && !has_failed.get() && last > quarantine.fenced() {
             let events = Vec::new();
