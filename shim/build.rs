@@ -4,6 +4,8 @@ fn main() {
         "-Wl,-Bsymbolic",
         // The fork handlers and the watcher thread outlive any `dlclose`.
         "-Wl,-z,nodelete",
+        // The C compiler's own start-up and exit code would cost every program three page faults.
+        "-nostartfiles",
         "-Wl,-soname,libgpushare.so",
     ] {
         println!("cargo::rustc-cdylib-link-arg={flag}");

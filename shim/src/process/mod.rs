@@ -99,3 +99,14 @@ static AT_LOAD: extern "C" fn() = {
     }
     at_load
 };
+
+// What `atexit` and `pthread_atfork` know the library by. It is linked without the start files,
+// which define this, and whose other job is to clean up after a library that is unloaded.
+std::arch::global_asm!(
+    ".pushsection .data.rel.ro,\"aw\"",
+    ".weak __dso_handle",
+    ".hidden __dso_handle",
+    ".balign 8",
+    "__dso_handle: .quad __dso_handle",
+    ".popsection",
+);
