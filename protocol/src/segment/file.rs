@@ -219,10 +219,10 @@ impl Segment {
         let Some(Backing { file, .. }) = &self.backing else {
             return occupy(0);
         };
-        // Each try walks all the file's locks. In a large app, look for dead owners only now and
-        // then, or starting its processes would take cubic time.
+        // Each try walks all the file's locks. In a large app, look for dead owners only when it
+        // has doubled, or starting its processes would take cubic time.
         let used = self.slots().used();
-        let is_thorough = used.len() < 32 || used.len().is_multiple_of(32);
+        let is_thorough = used.len() < 32 || used.len().is_power_of_two();
         let looks_free = |index: &usize| {
             is_thorough || !self.slots().used().get(*index).is_some_and(Slot::is_live)
         };

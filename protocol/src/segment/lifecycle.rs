@@ -171,14 +171,14 @@ impl Segment {
 
     /// Removes what a user's killed apps have left. Among many apps it runs only now and then, or
     /// starting them all would take square time. Each start leaves one at most, so that keeps up.
-    pub fn sweep(folder: &Folder, uid: u32) {
+    pub fn sweep(folder: &Folder, uid: u32, own: &AppName) {
         // A folder has two links, and one for each folder in it. Not all file systems count them.
         let links = folder.user(uid).metadata().map_or(0, |found| found.nlink());
         let count = (links.saturating_sub(2) as usize).max(SWEPT);
         if crate::random() as usize % count >= SWEPT {
             return;
         }
-        let names = Vec::from_iter(folder.apps(uid));
+        let names = Vec::from_iter(folder.apps(uid).filter(|name| name != own));
         let first = crate::random() as usize % names.len().max(1);
         for name in names[first..].iter().chain(&names[..first]).take(count) {
             let _ = Self::open(folder, uid, name);

@@ -89,6 +89,7 @@ impl Cached {
 
 impl Slot {
     /// The part of what it holds on a GPU that is kept for reuse.
+    #[inline]
     pub fn cached_on(&self, gpu: usize) -> u64 {
         let bytes = u64::from(self.cached.grains[gpu].load(Relaxed)) * GRAIN;
         bytes.min(self.gpus[gpu].held())

@@ -58,10 +58,10 @@ fn the_last_to_leave_removes_the_segment() {
 fn a_sweep_removes_killed_apps_only() {
     let node = Node::new();
     let app = node.join("").unwrap();
-    Segment::sweep(&node.folder, own_uid());
+    Segment::sweep(&node.folder, own_uid(), &"sweeper".parse().unwrap());
     assert_eq!(node.leftovers(), 1);
     drop(app);
-    Segment::sweep(&node.folder, own_uid());
+    Segment::sweep(&node.folder, own_uid(), &"sweeper".parse().unwrap());
     assert_eq!(node.leftovers(), 0);
 }
 

@@ -45,7 +45,7 @@ static AT_EXIT: extern "C" fn() = {
     }
     #[unsafe(link_section = "gpushare_loader")]
     extern "C" fn at_exit() {
-        // SAFETY: the library is never unloaded. With `atexit`, its own destructors would run it.
+        // SAFETY: the library is never unloaded. Unlike `atexit`, this ties the handler to none.
         APP.get().inspect(|_| _ = unsafe { on_exit(leave, 0) });
     }
     at_exit
@@ -224,7 +224,7 @@ impl App {
                 }
                 self.warn_of_idle_shares();
                 // With no daemon, nobody else clears up after killed apps.
-                Segment::sweep(&self.folder, own_uid());
+                Segment::sweep(&self.folder, own_uid(), &self.name);
                 Ok(None)
             }
         }
