@@ -6,7 +6,7 @@ use super::{Key, Micros, Order, Sample, Share, Terms};
 use crate::insight::Measured;
 use gpushare_protocol::segment::Change;
 use gpushare_protocol::settings::Priority;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// How long a turn lasts before it can pass to an app with more credit.
 const SLICE: Micros = 15_000;
@@ -34,6 +34,8 @@ pub struct Arena {
     members: BTreeMap<Key, Member>,
     /// The apps that a step would leave as they are, and so need not visit. Each wakes by ringing.
     sleepers: BTreeMap<Key, Member>,
+    /// When each of those was last active, if it ever was.
+    bedtimes: BTreeSet<(Micros, Key)>,
     /// Whether all but a soloist are paced. The sleepers' orders go by it.
     all_report: bool,
     is_time_sliced: bool,
@@ -64,7 +66,8 @@ impl Arena {
         if self.find(app).map(|member| member.terms) == terms {
             return;
         }
-        let member = (self.members.remove(&app)).or_else(|| self.sleepers.remove(&app));
+        self.rouse(app);
+        let member = self.members.remove(&app);
         if let Some(terms) = terms {
             let mut member = member.unwrap_or_else(|| Member::new(terms, now));
             member.terms = terms;
@@ -78,7 +81,7 @@ impl Arena {
     }
 
     pub fn wake(&mut self, app: Key, now: Micros) {
-        self.members.extend(self.sleepers.remove_entry(&app));
+        self.rouse(app);
         let Some(member) = self.members.get_mut(&app) else {
             return;
         };
@@ -267,6 +270,7 @@ impl Arena {
             && member.wants
             && !member.is_capped()
             && !is_recent(self.seated_at)
+            && self.light_sleepers(now).next().is_none()
         {
             self.soloist = Some(*key);
         }
@@ -282,6 +286,7 @@ impl Arena {
         let all_report = is_shared || self.members.values().any(Member::is_capped);
         if std::mem::replace(&mut self.all_report, all_report) != all_report {
             self.members.append(&mut self.sleepers);
+            self.bedtimes.clear();
         }
         let leader = self
             .leader
@@ -337,21 +342,32 @@ impl Arena {
             }
         }
         self.is_unsettled = false;
-        self.put_to_sleep(now);
+        self.put_to_sleep();
     }
 
-    fn put_to_sleep(&mut self, now: Micros) {
+    fn put_to_sleep(&mut self) {
         let holder = self.turn.as_ref().map(|turn| turn.holder);
         let named = [self.soloist, self.leader, self.escort, holder];
         let members = self.members.iter();
-        let idle = members.filter(|(key, member)| {
-            !named.contains(&Some(**key))
-                && member.last_active.is_none_or(|last| now - last >= TRUCE)
-                && member.is_inert()
-        });
-        for key in Vec::from_iter(idle.map(|(key, _)| *key)) {
+        let idle =
+            members.filter(|(key, member)| !named.contains(&Some(**key)) && member.is_inert());
+        for (key, last) in Vec::from_iter(idle.map(|(key, member)| (*key, member.last_active))) {
             self.sleepers.extend(self.members.remove_entry(&key));
+            self.bedtimes.extend(last.map(|last| (last, key)));
         }
+    }
+
+    fn rouse(&mut self, app: Key) {
+        if let Some(member) = self.sleepers.remove(&app) {
+            (member.last_active).inspect(|last| _ = self.bedtimes.remove(&(*last, app)));
+            self.members.insert(app, member);
+        }
+    }
+
+    /// The sleepers that still count as rivals.
+    fn light_sleepers(&self, now: Micros) -> impl Iterator<Item = (&Key, &Member)> {
+        let recent = self.bedtimes.range(((now + 1).saturating_sub(TRUCE), 0)..);
+        recent.filter_map(|(_, key)| self.sleepers.get_key_value(key))
     }
 
     fn find(&self, app: Key) -> Option<&Member> {
@@ -373,6 +389,7 @@ impl Arena {
         let rivals = self
             .members
             .iter()
+            .chain(self.light_sleepers(now))
             .filter(is_rival)
             .map(|(_, other)| &other.terms);
         Some(Share {
