@@ -1,6 +1,6 @@
 //! An app's name.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
 /// The longest name, in bytes.
 pub const MAX_NAME: usize = 128;
@@ -8,7 +8,7 @@ pub const MAX_NAME: usize = 128;
 /// Any text of 1 to [`MAX_NAME`] bytes without `/` or NUL. It may hold control characters, so
 /// show it through [`crate::text::Plain`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct AppName(String);
+pub struct AppName(Arc<str>);
 
 impl AppName {
     pub fn as_str(&self) -> &str {
@@ -21,11 +21,7 @@ impl AppName {
         let fit = |c: &char| c.is_ascii_alphanumeric() || "._-".contains(*c);
         let stem: String = file.chars().filter(fit).take(24).collect();
         let stem = Some(stem.trim_start_matches('-')).filter(|stem| !stem.is_empty());
-        Self(format!(
-            "{}-{:08x}",
-            stem.unwrap_or("app"),
-            crate::random() as u32
-        ))
+        Self(format!("{}-{:08x}", stem.unwrap_or("app"), crate::random() as u32).into())
     }
 }
 

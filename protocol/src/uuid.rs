@@ -22,15 +22,10 @@ impl Uuid {
 
 impl fmt::Display for Uuid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let hex = format!("{:032x}", self.0);
-        let groups = [
-            &hex[..8],
-            &hex[8..12],
-            &hex[12..16],
-            &hex[16..20],
-            &hex[20..],
-        ];
-        write!(f, "GPU-{}", groups.join("-"))
+        let (high, low) = ((self.0 >> 64) as u64, self.0 as u64);
+        let (a, b, c) = (high >> 32, high as u32 >> 16, high as u16);
+        let (d, e) = (low >> 48, low << 16 >> 16);
+        write!(f, "GPU-{a:08x}-{b:04x}-{c:04x}-{d:04x}-{e:012x}")
     }
 }
 

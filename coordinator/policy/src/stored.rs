@@ -1,21 +1,21 @@
 //! What outlives the daemon.
 
 use crate::Node;
-use crate::app::{AppId, Kept, is_default};
+use crate::app::{App, AppId, Kept, is_default};
 use crate::gpu::{Card, Gpu, GpuSettings};
 use gpushare_protocol::{name::AppName, settings::Amount};
-use serde::{Deserialize, Serialize};
-use std::borrow::Cow;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use std::sync::Arc;
 
 /// A missing GPU is known from the file alone, and sums of its reservations must not wrap.
 const LARGEST_CARD: u64 = 1 << 44;
 
 /// Modes, limits and what is remembered of apps. Running apps' terms are in their segments.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stored<'a> {
+pub struct Stored {
     pub gpus: Vec<StoredGpu>,
     pub users: Vec<StoredUser>,
-    pub apps: Vec<StoredApp<'a>>,
+    pub apps: Vec<StoredApp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,30 +33,48 @@ pub struct StoredUser {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct StoredApp<'a> {
+pub struct StoredApp {
     uid: u32,
-    name: Cow<'a, AppName>,
+    name: AppName,
     #[serde(flatten)]
-    kept: Cow<'a, Kept>,
+    kept: KeptOf,
 }
 
-impl StoredApp<'_> {
+/// An app's [`Kept`] part. It shares the node's record, so one that has not changed is known at once.
+#[derive(Clone, Debug)]
+struct KeptOf(Arc<App>);
+
+impl PartialEq for KeptOf {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0.kept == other.0.kept
+    }
+}
+
+impl Serialize for KeptOf {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        self.0.kept.serialize(out)
+    }
+}
+
+impl<'de> Deserialize<'de> for KeptOf {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let app = App {
+            kept: Kept::deserialize(from)?,
+            ..App::default()
+        };
+        Ok(Self(app.into()))
+    }
+}
+
+impl StoredApp {
     /// The order in which apps are stored.
     pub fn key(&self) -> (u32, &AppName) {
         (self.uid, &self.name)
     }
-
-    pub fn detached(&self) -> StoredApp<'static> {
-        StoredApp {
-            uid: self.uid,
-            name: Cow::Owned(AppName::clone(&self.name)),
-            kept: Cow::Owned(Kept::clone(&self.kept)),
-        }
-    }
 }
 
 impl Node {
-    pub fn stored(&self) -> Stored<'_> {
+    pub fn stored(&self) -> Stored {
         let gpus = self.gpus.iter().zip(&self.ledger().tallies);
         let gpus = gpus.filter(|(gpu, tally)| !is_default(&gpu.by_hand) || tally.tenants > 0);
         let apps = self.apps.iter();
@@ -71,8 +89,8 @@ impl Node {
             ),
             apps: Vec::from_iter(apps.map(|(id, app)| StoredApp {
                 uid: id.uid,
-                name: Cow::Borrowed(&id.name),
-                kept: Cow::Borrowed(&app.kept),
+                name: id.name.clone(),
+                kept: KeptOf(app.clone()),
             })),
         }
     }
@@ -85,7 +103,7 @@ impl Node {
     }
 
     /// Takes up what an earlier daemon stored. Call it before any other event.
-    pub fn restore(&mut self, stored: Stored<'_>) {
+    pub fn restore(&mut self, stored: Stored) {
         self.change_gpus(|node| {
             for mut gpu in stored.gpus {
                 gpu.card.usable = gpu.card.usable.min(LARGEST_CARD);
@@ -96,12 +114,9 @@ impl Node {
         });
         (self.limits).extend(stored.users.iter().map(|user| (user.uid, user.memory)));
         for StoredApp { uid, name, kept } in stored.apps {
+            let kept = Arc::unwrap_or_clone(kept.0).kept;
             self.stops = self.stops.max(kept.stopped);
-            let id = AppId {
-                uid,
-                name: name.into_owned(),
-            };
-            self.upsert(&id, |app| app.kept = kept.into_owned());
+            self.upsert(&AppId { uid, name }, |app| app.kept = kept);
         }
     }
 }

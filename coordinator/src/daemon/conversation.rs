@@ -11,13 +11,17 @@ use serde::{Deserialize, Serialize};
 use std::{io, rc::Rc, time::Duration};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 /// How long a client may take to send its request, and to take a reply.
 const PATIENCE: Duration = Duration::from_secs(10);
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Everybody else waits while one request's changes are judged.
 const MAX_CHANGES: usize = 64;
+/// How many bytes of a long reply are sent at a time.
+const PIECE: usize = 32 << 10;
+/// About what a line ties up until it is sent.
+const LINE: usize = 1 << 10;
 
 pub struct Conversation {
     pub shared: Rc<Shared>,
@@ -119,8 +123,17 @@ impl Conversation {
     async fn send_list(&mut self, head: &Reply, lines: Vec<impl Serialize>) -> Result<(), End> {
         let mut bytes = Vec::new();
         push_line(&mut bytes, head)?;
-        (lines.into_iter()).try_for_each(|line| push_line(&mut bytes, &line))?;
-        self.ticket.update(bytes.len(), false);
+        let (deadline, mut lines) = (Instant::now() + PATIENCE, lines.into_iter());
+        // In pieces, so that the client reads one while the next is made.
+        while let Some(line) = lines.next() {
+            push_line(&mut bytes, &line)?;
+            if bytes.len() >= PIECE || lines.len() == 0 {
+                (self.ticket).update(bytes.len() + lines.len() * LINE, false);
+                let sent = timeout_at(deadline, self.stream.write_all(&bytes)).await;
+                sent.map_err(|_| End::Gone)??;
+                bytes.clear();
+            }
+        }
         self.send_bytes(&bytes).await
     }
 

@@ -26,7 +26,7 @@ pub struct Store {
     known: Option<(u64, u64, i64, i64)>,
     written: Vec<u8>,
     /// Each app's line. Most are the same from one save to the next, and making them is slow.
-    lines: Vec<(StoredApp<'static>, Vec<u8>)>,
+    lines: Vec<(StoredApp, Vec<u8>)>,
     _lock: File,
 }
 
@@ -43,7 +43,7 @@ fn lock_file(folder: &Path) -> io::Result<File> {
 }
 
 /// A file that is not there holds an empty state.
-pub fn read_state(file: &Path) -> Result<Stored<'static>, String> {
+pub fn read_state(file: &Path) -> Result<Stored, String> {
     let path = file.display();
     let bytes = match fs::read(file) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Stored::default()),
@@ -133,7 +133,7 @@ impl Store {
         Some((found.ino(), found.len(), found.mtime(), found.mtime_nsec()))
     }
 
-    pub fn load(&mut self) -> Result<Stored<'static>, String> {
+    pub fn load(&mut self) -> Result<Stored, String> {
         let stamp = self.stamp();
         read_state(&self.path).inspect(|_| self.known = stamp)
     }
@@ -154,12 +154,12 @@ impl Store {
         for app in &stored.apps {
             while lines.next_if(|(old, _)| old.key() < app.key()).is_some() {}
             let line = match lines.next_if(|(old, _)| old == app) {
-                Some(line) => line,
-                None => (app.detached(), serde_json::to_vec(app)?),
+                Some((_, line)) => line,
+                None => serde_json::to_vec(app)?,
             };
             bytes.extend(if self.lines.is_empty() { "\n" } else { ",\n" }.bytes());
-            bytes.extend(&line.1);
-            self.lines.push(line);
+            bytes.extend(&line);
+            self.lines.push((app.clone(), line));
         }
         bytes.extend(b"\n]}\n");
         Ok(bytes)
