@@ -21,7 +21,7 @@ LIVE = (0, 1_000, 100_000)
 MOST_GROWTH = 0.10
 MOST_STRIPPED_KB = 1000
 MOST_START_UP_MS = 0.3
-MOST_SLEEPS_IN_1000 = 10
+MOST_SLEEPS_IN_1000 = 2
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ CALLS = {
     "launch": Call("`cuLaunchKernel`", Workload("launch"), 20),
     **{
         f"{kind}-{live}": Call(
-            f"alloc + free, {text}, {live:,} live", Workload("alloc", size, live), 300
+            f"alloc + free, {text}, {live:,} live", Workload("alloc", size, live), 275
         )
         for kind, (size, text) in SIZES.items()
         for live in LIVE
@@ -113,7 +113,7 @@ class Table:
         self._print(["stripped library", "", *(f"{size:,.0f} kB" for size in sizes), target])
 
     def start_up(self) -> None:
-        added = [self.bench.added_start_up(library) for library in self.libraries]
+        added = self.bench.added_start_up(self.libraries)
         target = self._verdict(f"under {MOST_START_UP_MS} ms", added[0][0] < MOST_START_UP_MS)
         cells = [f"{ms:.2f} ms ({faults:.0f} page faults)" for ms, faults in added]
         self._print(["a program without CUDA", "", *cells, target])

@@ -154,21 +154,29 @@ class Bench:
         self._run(["strip", "-o", str(stripped), str(path)], self.bare)
         return stripped.stat().st_size
 
-    def added_start_up(self, library: Library) -> tuple[float, float]:
-        """Milliseconds and page faults: medians, over runs of `true` with it and without."""
+    def added_start_up(self, libraries: list[Library]) -> list[tuple[float, float]]:
+        """Milliseconds and page faults: medians, over runs of `true` with each and with none.
+
+        They take turns, since the machine's speed drifts by more than they differ.
+        """
         program = shutil.which("true") or "/bin/true"
 
-        def run(environment: dict[str, str]) -> tuple[float, int]:
+        def run(library: Library) -> tuple[float, int]:
+            environment = self._environment(library)
             start = time.perf_counter()
             _, status, usage = os.wait4(os.posix_spawn(program, [program], environment), 0)
             if status != 0:
                 raise MeasurementError(f"{program} failed under {library.name}")
             return (time.perf_counter() - start) * 1e3, usage.ru_minflt
 
-        bare, preloaded = self._environment(self.bare), self._environment(library)
-        pairs = [(run(preloaded), run(bare)) for _ in range(STARTS)]
-        milliseconds = statistics.median(more[0] - less[0] for more, less in pairs)
-        return milliseconds, statistics.median(more[1] - less[1] for more, less in pairs)
+        rounds = [[(run(each), run(self.bare)) for each in libraries] for _ in range(STARTS)]
+        return [
+            (
+                statistics.median(more[0] - less[0] for more, less in pairs),
+                statistics.median(more[1] - less[1] for more, less in pairs),
+            )
+            for pairs in zip(*rounds, strict=True)
+        ]
 
     def _compile(self, source: str, output: str, *flags: str) -> None:
         command = ["cc", "-O2", "-g", "-Wall", str(SOURCES / source), *flags]

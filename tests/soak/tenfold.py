@@ -22,6 +22,8 @@ from harness import GIB, SHIM, GpuSpec, Node, wait_until
 # A deeper tree takes a few more steps. A cost that is square would be 100.
 MOST = 13
 ALLOCATIONS, PROCESSES = 500, 100
+# Processor time varies by a third from run to run, and only upward.
+TRIES = 5
 # As in tests/bench/null_driver.h, so that the daemon knows the card.
 DO_NOTHING_GPU = "GPU-11111111-1111-1111-1111-111111111111"
 FAMILIES = ["plain", "small", "pitched", "managed", "array", "pool", "vmm"]
@@ -108,7 +110,11 @@ def instructions(case: Case, count: int) -> int:
 def _rows(case: Case) -> Iterator[tuple[str, str, float, float]]:
     """A name, how its time is measured, and by how much time and memory grow."""
     counts = (case.usual, 10 * case.usual)
-    costs = zip(*(measure(case, count) for count in counts), strict=True)
+    tries = TRIES if case.work == "processes" else 1
+    runs = [[measure(case, count) for count in counts] for _ in range(tries)]
+    # For each count, the least cost of the program and of the daemon.
+    least = (map(min, zip(*each, strict=True)) for each in zip(*runs, strict=True))
+    costs = zip(*least, strict=True)
     for name, (usual, tenfold) in zip((case.name, "that daemon"), costs, strict=False):
         memory = tenfold.kilobytes / usual.kilobytes
         if case.work == "processes":
