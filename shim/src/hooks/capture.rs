@@ -15,8 +15,7 @@ fn count_out(session: &Session, ended: usize) {
 pub fn begin(session: &Session, stream: Handle, call: impl Call) -> Code {
     let (cuda, named) = (session.cuda, per_thread(stream));
     let home = cuda.runs(named).then(|| cuda.stream_home(named)).flatten();
-    *session.turns.captures.write() += 1;
-    let code = call();
+    let code = session.begin_capture(&call);
     if code == OK {
         session.turns.origins.add(stream, home);
     } else {

@@ -91,6 +91,29 @@ def test_capture_of_a_thousand_launches_spans_turns(node, app, rival, mode):
     counter.expect(2000)
 
 
+@pytest.mark.parametrize("is_busy", [False, True], ids=["idle", "busy"])
+def test_capture_that_begins_during_another_threads_launch_gets_no_event(node, is_busy):
+    node.launch("--name", "idler", "--priority", "high").open()
+    app = node.launch("--name", "app").open()
+    capturer, stream = app.thread().open(), app.ok("cuStreamCreate", OUT, 0)
+    short = kernel(app, "spin_20us")
+    # These leave the library with spare events.
+    for function in [kernel(app, "spin_5ms"), short, short, short] * 20:
+        launch(app, function, 0)
+    app.ok("cuCtxSynchronize")
+    if is_busy:
+        launch(app, kernel(app, "spin_300ms"), 0)
+
+    with node.machine.block("cuEventRecord", pid=app.pid):
+        app.send("cuLaunchKernel", short, 1, 1, 1, 1, 1, 1, 0, 0, None, None)
+        assert not app.answered(within=0.1)
+        capturer.send("cuStreamBeginCapture_v2", stream, CAPTURE_MODES["global"])
+        assert not capturer.answered(within=0.1)
+
+    assert app.result()[0] == capturer.result()[0] == 0
+    capturer.ok("cuStreamEndCapture", stream, OUT)
+
+
 @pytest.mark.parametrize("mode", CAPTURE_MODES.values(), ids=CAPTURE_MODES)
 def test_capture_survives_the_arrival_of_a_rival(node, mode):
     app = node.launch("--name", "app").open()

@@ -106,6 +106,11 @@ impl Chutes {
         })
     }
 
+    /// Waits for each [`Self::mark`] that is under way.
+    pub fn await_marks(&self) {
+        self.all.iter().for_each(|chute| drop(chute.load.lock()));
+    }
+
     /// `None` if a launch is using it just now.
     pub fn visit<T>(&self, index: usize, work: impl FnOnce(&mut Load) -> T) -> Option<T> {
         let chute = &self.all[index];

@@ -9,7 +9,7 @@ use crate::session::Session;
 use crate::session::account::Device;
 use gpushare_protocol::segment::{LEASE, Turn};
 use gpushare_protocol::settings::LogLevel;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 /// The longest that a thread sleeps while its stream's queue is full.
@@ -70,8 +70,12 @@ impl Session {
             thread,
         };
 
-        // A capture may have begun since the first check.
-        let record = |event| cuda.runs(stream) && cuda.cuEventRecord(event, stream) == OK;
+        // No capture may begin between the check and the record. Rather than wait, go without.
+        let record = |event| {
+            self.turns.beginning.load(SeqCst) == 0
+                && cuda.runs(stream)
+                && cuda.cuEventRecord(event, stream) == OK
+        };
 
         let is_free = !shape.may_block && !Turn::is_held(device.terms.turn.gate.get());
         let Some(chute) = is_free.then(|| device.chutes.open_to(lane)).flatten() else {
@@ -101,9 +105,19 @@ impl Session {
         submission: Submission,
         record: &dyn Fn(Handle) -> bool,
     ) {
-        // Rather than wait for a capture that is beginning, go without.
         let record = |event| (self.turns.captures.try_read()).is_some_and(|_| record(event));
         self.mark(device, lane, submission, &record);
+    }
+
+    /// Counts a capture in, and makes the call that begins it while no event is being recorded.
+    /// Whoever records one holds a chute's lock, or shares that of the count.
+    pub fn begin_capture(&self, call: &dyn Fn() -> Code) -> Code {
+        self.turns.beginning.fetch_add(1, SeqCst);
+        *self.turns.captures.write() += 1;
+        self.devices.iter().for_each(|it| it.chutes.await_marks());
+        let code = call();
+        self.turns.beginning.fetch_sub(1, SeqCst);
+        code
     }
 
     /// Ends what [`Flight::begin`] began, with an event that `record` puts behind the work.

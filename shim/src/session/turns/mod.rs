@@ -25,7 +25,7 @@ use crate::session::account::Device;
 use crate::{process::forever, session::Session};
 use gpushare_protocol::segment::Signal;
 use rustix_futex_sync::RwLock;
-use std::time::Instant;
+use std::{sync::atomic::AtomicU32, time::Instant};
 
 /// Microseconds, on this process's own clock.
 type Micros = u64;
@@ -38,6 +38,8 @@ pub struct Turns {
     pacer: pacer::Pacer,
     /// At least as many as there are graph captures under way.
     pub captures: RwLock<u32>,
+    /// The calls under way that begin one.
+    beginning: AtomicU32,
     pub origins: origins::Origins,
 }
 
@@ -49,6 +51,7 @@ impl Turns {
             born: Instant::now(),
             pacer: Default::default(),
             captures: RwLock::new(0),
+            beginning: 0.into(),
             origins: Default::default(),
         }
     }
