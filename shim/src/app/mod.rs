@@ -45,8 +45,12 @@ static AT_EXIT: extern "C" fn() = {
     }
     #[unsafe(link_section = "gpushare_loader")]
     extern "C" fn at_exit() {
-        // SAFETY: the library is never unloaded. Unlike `atexit`, this ties the handler to none.
-        APP.get().inspect(|_| _ = unsafe { on_exit(leave, 0) });
+        if APP.get().is_some() {
+            // If a constructor started CUDA, the exit handlers would come after the destructors.
+            fork::pause_for_good();
+            // SAFETY: the library is never unloaded. Unlike `atexit`, this ties the handler to none.
+            unsafe { on_exit(leave, 0) };
+        }
     }
     at_exit
 };

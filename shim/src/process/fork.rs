@@ -80,13 +80,15 @@ pub(super) fn watch() {
     }
 }
 
-/// Pauses for good at exit. Call it once the driver has installed its own exit handlers, so that
-/// this one runs before them.
-pub fn pause_at_exit() {
-    extern "C" fn at_exit() {
-        IS_EXITING.store(true, SeqCst);
+/// Pauses for good, as the process exits.
+pub extern "C" fn pause_for_good() {
+    if !IS_EXITING.swap(true, SeqCst) {
         pause();
     }
+}
+
+/// Call it once the driver has installed its own exit handlers, so that this one runs before them.
+pub fn pause_at_exit() {
     // SAFETY: the library is never unloaded.
-    unsafe { libc::atexit(at_exit) };
+    unsafe { libc::atexit(pause_for_good) };
 }

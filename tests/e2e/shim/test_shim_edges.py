@@ -121,6 +121,17 @@ def test_exiting_process_counts_until_its_destructors_have_run(node, order):
     expect_room(heir, 2 * GIB - CONTEXT)
 
 
+def test_driver_is_left_alone_at_exit_when_a_constructor_has_started_cuda(node):
+    preload = f"{SHIM} {node.compile('early_user.c', '-shared')}"
+    program = node.start("true", env={**node.preloaded(memory="2G"), "LD_PRELOAD": preload})
+    wait_until(lambda: program.out, "the exit handler")
+    before = listings(node)
+    # The watcher's rounds are half a second apart.
+    time.sleep(1.2)
+    assert listings(node) == before > 0
+    assert program.finish() == 0
+
+
 def test_misspelt_setting_gets_a_line(node):
     app = node.puppet({"GPUSHARE_MEMROY": "1G"}).open()
     assert "GPUSHARE_MEMROY" in the_message(app)
