@@ -153,10 +153,15 @@ impl Coordinator {
         });
     }
 
+    /// Whether the figures may be older than the request at hand.
+    fn may_be_behind(&self) -> bool {
+        self.has_glanced || self.sampler.is_shared()
+    }
+
     /// Asks the policy. Nobody is refused on the strength of an old survey.
     fn decide<T>(&mut self, decide: impl Fn(&mut Node) -> Result<T, Refusal>) -> Result<T, String> {
         let mut outcome = decide(&mut self.node);
-        if outcome.is_err() && (self.has_glanced || self.sampler.is_shared()) {
+        if outcome.is_err() && self.may_be_behind() {
             self.look(Freshness::Now);
             outcome = decide(&mut self.node);
         }
@@ -224,13 +229,20 @@ impl Coordinator {
         for uid in changes.iter().filter_map(Change::user) {
             self.node.name_user(uid, users::name);
         }
-        self.decide(|node| {
+        let attempt = |node: &mut Node| {
             let (mut lines, mut next) = (Vec::new(), node.clone());
             for change in changes {
                 lines.extend(next.change(caller, change)?);
             }
             Ok((lines, next))
-        })
+        };
+        let (lines, next) = self.decide(attempt)?;
+        // The room that a promise leaves depends on what the app has taken by now.
+        if next.promises_less_than(&self.node) && self.may_be_behind() {
+            self.look(Freshness::Now);
+            return self.decide(attempt);
+        }
+        Ok((lines, next))
     }
 
     /// Changes take effect together, and only once they are on the disk.
@@ -240,12 +252,16 @@ impl Coordinator {
             (self.store.save(&next.stored()))
                 .inspect_err(|_| drop(self.amend_shares(before)))
                 .map_err(|problem| format!("nothing was changed: {problem}"))?;
+            let makes_room = next.promises_less_than(&self.node);
             self.node = next;
+            if makes_room {
+                // The app could grow until now, and nobody else may be promised what it took.
+                self.settle();
+                self.look(Freshness::Now);
+            }
+            self.queue_moved |= self.node.advance();
             Ok(lines)
         });
-        if outcome.is_ok() {
-            self.queue_moved |= self.node.advance();
-        }
         self.settle();
         let lines = outcome?;
         let unreached = changes.iter().find_map(|change| self.unreached(change));

@@ -63,3 +63,14 @@ def test_killed_process_is_no_longer_counted(node):
     one_more.kill()
     assert len(fill(node, 2)) == 2
     assert app_of(node, "crowd")["processes"] == CROWD
+
+
+def test_lowered_quota_gives_away_nothing_that_the_app_has_just_taken(node):
+    app = node.launch("--name", "big", "--gpus", "1", "--memory", "7G").open()
+    for _ in range(3):
+        node.gpushare("set", "big", "--memory", "7G")
+        node.status()
+        block = app.alloc(6 * GIB)
+        assert "it holds 6.29 GiB" in node.gpushare("set", "big", "--memory", "1G").stdout
+        refusal(node, "run", "--gpus", "1", "--memory", "7G", "--", "true", code=125)
+        app.free(block)
