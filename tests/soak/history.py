@@ -63,6 +63,8 @@ class App:
     )
     # The GPUs on which it may have had a reservation.
     homes: set[int] = field(default_factory=set)
+    # Those that it was started on by number, and so has from its start.
+    named: set[int] = field(default_factory=set)
     # From a move or a park until it is known to run again.
     journeys: list[Span] = field(default_factory=list)
     # When it was told to end, or killed.

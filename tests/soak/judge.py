@@ -120,7 +120,8 @@ class Judge:
 
     def _neighbours(self, gpu: int, start: float, end: float) -> list[App]:
         apps = self.history.apps.values()
-        return [app for app in apps if gpu in app.homes and any_meets([app.life], start, end)]
+        there = (app for app in apps if gpu in app.homes or gpu in app.named)
+        return [app for app in there if any_meets([app.life], start, end)]
 
     def _is_reserved(self, gpu: int, start: float, end: float) -> bool:
         """Whether every quota on a GPU was a promise."""

@@ -41,6 +41,7 @@ class Life:
             "weight": choice(["100", "100", "30", "500"]),
             "compute": choice(["none"] * 4 + ["50%"]),
         }
+        self.app.named = {int(word) for word in settings["gpus"].split(",") if word.isdigit()}
         traits = "".join(trait for trait in "f2u" if chance() < 0.25)
         pause_ms = int(min(pace * 100, 2000))
         command = [program, self.app.log, self.random.getrandbits(31), pause_ms, 300, f"-{traits}"]
