@@ -62,7 +62,9 @@ def test_spec_is_the_one_that_the_cdi_crate_accepts(node, tmp_path):
 @pytest.mark.slow
 def test_that_spec_is_valid_by_the_cdi_crate(node, tmp_path):
     cargo, target = need("cargo", "scripts/test fetches it"), ROOT / "target/cdi"
-    subprocess.run([cargo, "build", "--locked", "--target-dir", target], cwd=CHECKER, check=True)
+    options = ["--locked", "--target-dir", target]
+    subprocess.run([cargo, "clippy", *options, "--", "-D", "warnings"], cwd=CHECKER, check=True)
+    subprocess.run([cargo, "build", *options], cwd=CHECKER, check=True)
     checker, spec = target / "debug/check-cdi", tmp_path / "gpushare.json"
     spec.write_text(VALID.read_text())
     assert node.run(checker, spec).stdout.split() == DEVICES
