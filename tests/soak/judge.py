@@ -1,4 +1,4 @@
-"""Holds the apps' logs against what was done to them. docs/testing.md has the rules in words."""
+"""Holds the apps' logs against what was done to them. docs/soak.md has the rules in words."""
 
 import math
 import signal
@@ -42,7 +42,7 @@ class Judge:
             if ask.detail in ("init", "context") and self._had_no_daemon(app, ask, answer):
                 app.strayed.add(answer.gpu)
         # One that was killed before its first answer may have been placed anywhere.
-        if not app.homes and app.was_killed:
+        if app.was_killed and not any(logs.calls(lines)):
             app.homes.update(range(len(self.history.usable)))
 
     def _had_no_daemon(self, app: App, ask: Line, answer: Line) -> bool:

@@ -1,11 +1,15 @@
 """A short soak, and proof that each of its checks can fail. scripts/soak runs a long one."""
 
 import typing
+from collections import Counter
 
-from harness import compile_app, cuda
+import pytest
+
+from harness import GIB, compile_app, cuda
 from soak import leftovers
 from soak.chaos import Plan, Soak
-from soak.history import Check
+from soak.history import App, Check, History, Setting, Span
+from soak.judge import Judge
 from soak.stage import GPUS, Stage, adopting_orphans
 
 
@@ -57,3 +61,14 @@ def test_soak_finds_a_daemon_that_leaks(node):
     node.status()
     findings = leftovers.worn_daemon(stage, daemon.pid, new)
     assert {finding.check for finding in findings} == {"threads", "descriptors"}
+
+
+@pytest.mark.parametrize(("card", "checks"), [(GIB, []), (8 * GIB, ["error"])])
+def test_start_that_is_refused_and_then_killed_is_judged_by_the_room(tmp_path, card, checks):
+    app = App("a", tmp_path / "log", Span(1, 4), Setting(2 * GIB), ending=3, was_killed=True)
+    app.stderr = "a (quota 2G) does not fit on any GPU"
+    app.log.write_text(
+        f"7 ask init 0 0 1 1 0 0 0 0 0\n7 answer init 0 {cuda.NO_DEVICE} 2 2 0 0 0 0 0\n"
+    )
+    history = History([card], [Setting("time-slicing")], {app.name: app})
+    assert [finding.check for finding in Judge(history, Counter()).findings()] == checks
