@@ -138,7 +138,7 @@ impl Machine {
 
     pub fn may_open(&self, gpu: usize) -> bool {
         let denied = self.card(gpu).denied.get();
-        denied == 0 || denied - 1 != u64::from(uid())
+        denied == 0 || denied - 1 != self.host_uid()
     }
 
     pub fn context_cost(&self, gpu: usize) -> u64 {
@@ -161,11 +161,23 @@ impl Machine {
             .find_map(|line| line.strip_prefix("NSpid:"))?;
         line.trim().split_once('\t')?.0.parse().ok()
     }
-}
 
-pub(crate) fn uid() -> u32 {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::geteuid() }
+    /// The caller's user on the host. In a container it may have another number.
+    pub(crate) fn host_uid(&self) -> u64 {
+        // SAFETY: it has no preconditions.
+        let own = u64::from(unsafe { libc::geteuid() });
+        if self.at_home() {
+            return own;
+        }
+        let translate = |line: &str| {
+            let mut range = line.split_whitespace().map_while(|n| n.parse::<u64>().ok());
+            let (inside, outside, count) = (range.next()?, range.next()?, range.next()?);
+            let offset = own.checked_sub(inside).filter(|offset| *offset < count)?;
+            Some(outside + offset)
+        };
+        let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+        map.lines().find_map(translate).unwrap_or(own)
+    }
 }
 
 pub(crate) fn pid_namespace() -> u64 {

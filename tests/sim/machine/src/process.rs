@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::state::{CONTEXT_CALLS, Kind, Slot};
-use crate::{Export, Machine, locks, machine};
+use crate::{Export, Machine, locks};
 
 /// Above any real pid.
 const INVENTED_PIDS: u64 = 1 << 22;
@@ -26,7 +26,7 @@ impl Process {
             slot.inner_pid.set(std::process::id().into());
             slot.host_pid.set(host_pid);
             slot.seen_pid.set(host_pid);
-            slot.uid.set(machine::uid().into());
+            slot.uid.set(machine.host_uid());
             slot.visible_count.set(visible.len() as u64);
             slot.visible
                 .iter()

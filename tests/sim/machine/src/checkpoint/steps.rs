@@ -8,7 +8,7 @@ use super::settle::POLL;
 use crate::roster::Entry;
 use crate::state::{MAX_GPUS, Slot};
 use crate::timeline::now;
-use crate::{GpuState, Machine, Setting, locks, machine};
+use crate::{GpuState, Machine, Setting, locks};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -62,7 +62,7 @@ impl<'a> Target<'a> {
                 Some(_) => Refusal::NotCuda,
             });
         };
-        let has_rights = [0, slot.value.uid.get()].contains(&machine::uid().into());
+        let has_rights = [0, slot.value.uid.get()].contains(&machine.host_uid());
         let may_trace = has_rights && machine.setting(Setting::MayTrace) != 0;
         require(
             pid == std::process::id() || may_trace,
