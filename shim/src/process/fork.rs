@@ -68,6 +68,7 @@ extern "C" fn in_child() {
     FORGET_APP.get().inspect(|forget| forget());
     PROCESS.set(None);
     PAUSES.store(0, SeqCst);
+    IS_EXITING.store(false, SeqCst);
     BUSY.store(0, SeqCst);
 }
 
