@@ -7,6 +7,7 @@ from .node import Node, Word
 from .paths import GPUSHARE, built
 from .process import Process, wait_until
 from .puppet import OUT, Puppet
+from .segment import segment_of
 from .sim import GIB, MIB, GpuSpec
 
 # The first two are one chip.
@@ -121,7 +122,7 @@ def expect_untouched(node: Node, workers: list[Worker]) -> None:
 
 def age(node: Node, name: str) -> None:
     """Clears the words of an app's first slot that the first release's library never wrote."""
-    [segment] = node.dir.glob(f"user-*/app-{name}/*.segment")
+    segment = segment_of(node, name)
     with segment.open("r+b") as file:
         file.seek(8192 + 32)
         file.write(bytes(224))

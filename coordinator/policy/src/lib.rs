@@ -30,6 +30,7 @@ pub use contained::check_share;
 pub use gpu::{Card, GpuSettings, Mode, Reading};
 pub use manage::{Caller, Change};
 pub use moves::Errand;
+pub use news::Lowered;
 pub use node::{Declared, Node};
 pub use refusal::Refusal;
 pub use start::{Admission, Ask, Origin, Outcome};

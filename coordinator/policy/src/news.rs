@@ -53,7 +53,31 @@ struct GpuRules {
     occupants: Option<(usize, usize)>,
 }
 
+/// An app that is promised less on a GPU than it was.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lowered {
+    pub app: AppId,
+    pub gpu: Uuid,
+    pub former: u64,
+}
+
 impl Node {
+    /// The promises that have been lowered since this node was cloned from `earlier`.
+    pub fn lowered_since(&self, earlier: &Self) -> Vec<Lowered> {
+        let mut lowered = Vec::new();
+        for id in &self.news.touched {
+            for gpu in &earlier.gpus {
+                let promised = |node: &Self| node.apps.get(id).map_or(0, |a| a.claim(gpu).promised);
+                let former = promised(earlier);
+                if promised(self) < former {
+                    let (app, gpu) = (id.clone(), gpu.uuid());
+                    lowered.push(Lowered { app, gpu, former });
+                }
+            }
+        }
+        lowered
+    }
+
     /// Has the next [`Self::take_news`] name this app.
     pub fn mention(&mut self, id: &AppId) {
         self.news.touch(id);

@@ -203,12 +203,6 @@ impl Node {
         run.map_or(&[], |run| &run.placement)
     }
 
-    /// Whether some GPU has less promised than it had in `earlier`, a node with the same GPUs.
-    pub fn promises_less_than(&self, earlier: &Self) -> bool {
-        let mut tallies = self.ledger().tallies.iter().zip(&earlier.ledger().tallies);
-        tallies.any(|(now, before)| now.promised < before.promised)
-    }
-
     pub fn has_app(&self, id: &AppId) -> bool {
         self.apps.contains_key(id)
     }

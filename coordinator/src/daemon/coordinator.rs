@@ -1,18 +1,19 @@
 //! The daemon's operations. Each looks at the node, asks the policy, and has the outcome stored
 //! and published before it returns.
 
+mod changes;
 mod moves;
 mod status;
 
 use super::sampler::{Freshness, Sampler};
 use super::timekeeper::Timekeeper;
+use super::{bids::Bids, observer::Observer, pace::Pace};
 use super::{home::Home, roster::Roster, shares::Shares, store::Store, usage::Usage};
-use super::{observer::Observer, pace::Pace};
 use crate::{config::Config, control::Scope, users};
-use gpushare_policy::{AppId, Ask, Caller, Change, Node, Outcome, Refusal};
+use gpushare_policy::{AppId, Ask, Node, Outcome, Refusal};
 use gpushare_protocol::{folder::Folder, text::Plain, uuid::Uuid};
 use std::os::{fd::OwnedFd, unix::fs::MetadataExt};
-use tracing::{error, info};
+use tracing::error;
 
 pub struct Coordinator {
     pub node: Node,
@@ -24,6 +25,7 @@ pub struct Coordinator {
     /// Whether the request at hand has shared an earlier look.
     has_glanced: bool,
     usage: Usage,
+    bids: Bids,
     store: Store,
     timekeeper: Timekeeper,
     observer: Observer,
@@ -66,6 +68,7 @@ impl Coordinator {
             pace: Pace::default(),
             has_glanced: false,
             usage: Usage::default(),
+            bids: Bids::default(),
             store,
             timekeeper,
             observer: Observer::new(pid_namespace),
@@ -107,6 +110,11 @@ impl Coordinator {
         self.take_up_journeys(&found);
         self.roster.adopt_all(&mut self.node);
         self.close_runs();
+        // A bid is either seen here or has ended, and is then in the driver's next figure.
+        let freshness = match self.bids.read(&self.roster.apps) {
+            true => Freshness::Now,
+            false => freshness,
+        };
         if self.sampler.sample(freshness) {
             self.see_usage();
         }
@@ -144,6 +152,7 @@ impl Coordinator {
         }
         let (survey, apps) = (self.sampler.latest(), &self.roster.apps);
         (self.observer).observe(survey, &usage, apps, &self.timekeeper);
+        self.bids.add_to(&mut usage, apps);
         self.usage = usage;
         self.see_gpus();
         let mut apps = self.roster.apps.keys().zip(&self.usage.apps);
@@ -214,76 +223,6 @@ impl Coordinator {
     pub fn leave_queue(&mut self, id: &AppId) {
         self.node.leave_queue(id);
         self.roster.changed = true;
-    }
-
-    /// What `changes` would do, and the node that they would leave.
-    pub fn rehearse(
-        &mut self,
-        caller: Caller,
-        changes: &[Change],
-    ) -> Result<(Vec<String>, Node), String> {
-        match changes {
-            [Change::Set { app, .. }] => self.glance(Freshness::Recent, [app]),
-            _ => self.look(Freshness::Recent),
-        }
-        for uid in changes.iter().filter_map(Change::user) {
-            self.node.name_user(uid, users::name);
-        }
-        let attempt = |node: &mut Node| {
-            let (mut lines, mut next) = (Vec::new(), node.clone());
-            for change in changes {
-                lines.extend(next.change(caller, change)?);
-            }
-            Ok((lines, next))
-        };
-        let (lines, next) = self.decide(attempt)?;
-        // The room that a promise leaves depends on what the app has taken by now.
-        if next.promises_less_than(&self.node) && self.may_be_behind() {
-            self.look(Freshness::Now);
-            return self.decide(attempt);
-        }
-        Ok((lines, next))
-    }
-
-    /// Changes take effect together, and only once they are on the disk.
-    pub fn change(&mut self, caller: Caller, changes: &[Change]) -> Result<Vec<String>, String> {
-        let outcome = self.rehearse(caller, changes).and_then(|(lines, next)| {
-            let before = self.amend_shares(self.amendments(&next, changes)?)?;
-            (self.store.save(&next.stored()))
-                .inspect_err(|_| drop(self.amend_shares(before)))
-                .map_err(|problem| format!("nothing was changed: {problem}"))?;
-            let makes_room = next.promises_less_than(&self.node);
-            self.node = next;
-            if makes_room {
-                // The app could grow until now, and nobody else may be promised what it took.
-                self.settle();
-                self.look(Freshness::Now);
-            }
-            self.queue_moved |= self.node.advance();
-            Ok(lines)
-        });
-        self.settle();
-        let lines = outcome?;
-        let unreached = changes.iter().find_map(|change| self.unreached(change));
-        let lines = unreached.map_or(lines, |line| vec![line]);
-        info!("user {}: {}", caller.uid, Plain(&lines.join("; ")));
-        Ok(lines)
-    }
-
-    /// What to say of a change whose new terms the running app cannot be given.
-    fn unreached(&self, change: &Change) -> Option<String> {
-        let (Change::Set { app, .. } | Change::Bind { app, .. } | Change::Unbind { app, .. }) =
-            change
-        else {
-            return None;
-        };
-        self.roster.apps.get(app)?.is_truncated().then(|| {
-            format!(
-                "{}: the change is stored, but cannot reach the running app, whose segment was \
-                 truncated; restart it",
-                self.node.label(app)
-            )
-        })
     }
 
     /// Becomes readable when an app may have come or gone.

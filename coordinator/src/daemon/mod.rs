@@ -6,6 +6,7 @@
 
 mod attachment;
 mod background;
+mod bids;
 mod conversation;
 mod coordinator;
 mod crowd;

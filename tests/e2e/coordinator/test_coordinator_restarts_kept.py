@@ -7,6 +7,7 @@ import pytest
 
 from harness import GIB, GPUSHARE, wait_until
 from harness.process import has_ended
+from harness.segment import segment_of
 from harness.status import refusal
 
 CONFIG = '[gpus.0]\nmode = "exclusive"\n[apps.train]\nmemory = "1G"\n'
@@ -127,7 +128,7 @@ def test_background_system_daemon_beside_a_private_one_fails(node):
 def test_set_says_that_it_cannot_reach_an_app_whose_segment_is_truncated(node):
     node.launch("--name", "train", "--gpus", "0", "--memory", "1G")
     assert "quota 3 GiB" in node.gpushare("set", "train", "--memory", "3G").stdout
-    [segment] = node.dir.glob("user-*/app-train/*.segment")
+    segment = segment_of(node, "train")
     os.truncate(segment, 0)
     [line] = node.gpushare("set", "train", "--memory", "2G").stdout.splitlines()
     assert "cannot reach the running app" in line

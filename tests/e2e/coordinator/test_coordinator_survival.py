@@ -13,21 +13,8 @@ import time
 import pytest
 
 from harness import GIB, GPUSHARE, MIB, OUT, cuda, need, wait_until
+from harness.segment import ACCESS, FIGURES, QUOTA, overwrite, segment_of
 from harness.status import app_of, bindings_of, refusal
-
-# Places in a segment: the first GPU's quota and access, and the first process's figures there.
-QUOTA, ACCESS, FIGURES = 4096 + 24, 4096 + 32, 8192 + 256
-
-
-def segment_of(node, name):
-    [path] = node.dir.glob(f"user-*/app-{name}/*.segment")
-    return path
-
-
-def overwrite(path, offset, data):
-    with path.open("r+b") as file:
-        file.seek(offset)
-        file.write(data)
 
 
 @contextlib.contextmanager

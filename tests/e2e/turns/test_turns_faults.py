@@ -9,6 +9,7 @@ import pytest
 from harness import wait_until
 from harness.contest import enter, expect_progress, expect_split, let_loose, pair, settles
 from harness.load import Load, watch
+from harness.segment import segment_of
 
 # An app that is held has under 1% of the time beside this weight.
 HEAVY = ("--weight", "10000")
@@ -94,7 +95,7 @@ def test_damaged_segment_harms_neither_the_daemon_nor_the_rivals(node, damage):
     let_loose(node, damaged)
     # Stopped, it cannot repair the words or crash on them, so the daemon keeps reading them.
     os.kill(damaged.pid, signal.SIGSTOP)
-    [path] = node.dir.glob("user-*/app-damaged/*.segment")
+    path = segment_of(node, "damaged")
     size = 16 * 1024
     with path.open("r+b") as segment:
         if damage == "truncated":

@@ -31,6 +31,10 @@ impl Moves {
             stranded: Vec::new(),
         }
     }
+
+    pub fn holds(&self, id: &AppId, gpu: Uuid) -> bool {
+        self.holds.contains(&(id.clone(), gpu))
+    }
 }
 
 impl Coordinator {

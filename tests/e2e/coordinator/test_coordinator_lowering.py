@@ -1,0 +1,100 @@
+"""A lowered quota gives away nothing that its app has taken, or is taking."""
+
+import contextlib
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import GIB, GPUSHARE, OUT, GpuSpec, cuda, need, wait_until
+from harness.segment import FIGURES, overwrite, segment_of
+from harness.status import app_of, refusal
+from harness.web import Site
+
+
+@pytest.fixture
+def node(make_node):
+    """Its GPU 1 is memory-sliced, with 8.75 GiB."""
+    node = make_node([GpuSpec(total=80 * GIB), GpuSpec(total=9 * GIB)])
+    node.daemon()
+    node.gpushare("mode", "1", "memory-slicing")
+    return node
+
+
+@pytest.fixture
+def big(node):
+    return node.launch("--name", "big", "--gpus", "1", "--memory", "7G").open()
+
+
+def set_both(site, big, small):
+    quotas = {"big": big, "small": small}
+    order = sorted(quotas, key=quotas.get)
+    changes = [{"action": "set", "app": app, "memory": quotas[app]} for app in order]
+    return site.ask("changes", {"changes": changes})
+
+
+def test_room_is_kept_for_a_call_that_is_under_way(node, big):
+    flags = ["--name", "next", "--gpus", "1", "--memory", "7G"]
+    waiter = node.start(GPUSHARE, "run", *flags, "--wait", "--", "sh", "-c", "echo in; cat")
+    wait_until(lambda: "queued" in node.gpushare("status").stdout, "the queue")
+    with node.machine.block("cuMemAlloc", pid=big.pid) as call:
+        big.send("cuMemAlloc_v2", OUT, 6 * GIB)
+        call.wait_hit()
+        node.gpushare("set", "big", "--memory", "1G")
+        refusal(node, "run", "--gpus", "1", "--memory", "7G", "--", "true", code=125)
+    code, (block,) = big.result()
+    assert (code, app_of(node, "next")["state"]) == (0, "queued")
+
+    big.free(block)
+    wait_until(lambda: waiter.out, "its admission")
+
+
+def test_batch_does_not_pass_on_the_room_of_a_call_that_is_under_way(node, big):
+    node.launch("--name", "small", "--gpus", "1", "--memory", "1G").open()
+    site = Site(node)
+    with node.machine.block("cuMemAlloc", pid=big.pid) as call:
+        big.send("cuMemAlloc_v2", OUT, 6 * GIB)
+        call.wait_hit()
+        assert "no room" in str(set_both(site, "1G", "7G"))
+    big.free(*big.result()[1])
+    assert set_both(site, "1G", "7G")[0] == 200
+    assert big.try_alloc(GIB // 2) == 0
+
+
+def test_app_does_not_grow_into_the_room_while_a_batch_is_being_stored(node, big):
+    node.launch("--name", "small", "--gpus", "1", "--memory", "1G").open()
+    node.gpushare("daemon", "stop")
+    slow_disk = ["-e", "trace=fsync", "-e", "inject=fsync:delay_enter=500ms"]
+    node.start(need("strace", "install strace"), *slow_disk, GPUSHARE, "daemon")
+    wait_until(node.daemon_pid, "a daemon")
+
+    def is_being_stored():
+        with contextlib.suppress(FileNotFoundError):
+            return '"6G"' in (node.state_dir / "state.json.new").read_text()
+
+    with ThreadPoolExecutor() as pool:
+        batch = pool.submit(set_both, Site(node), "1G", "6G")
+        wait_until(is_being_stored, "the new state")
+        assert big.try_alloc(6 * GIB) == cuda.OUT_OF_MEMORY
+    assert batch.result()[0] == 200
+    node.gpushare("daemon", "stop")
+
+
+def test_batch_that_keeps_the_total_is_judged_on_fresh_figures_in_a_crowd(node, big):
+    env = node.preloaded(app="crowd", gpus="0", disable="nvml")
+    crowd = node.start(node.compile("crowd.c"), "900", "memory", env=env)
+    wait_until(lambda: crowd.out.split() == ["0"] * 900, "every answer", timeout=90)
+    node.launch("--name", "small", "--gpus", "1", "--memory", "1G").open()
+    site = Site(node)
+    for _ in range(3):
+        assert set_both(site, "7G", "1G")[0] == 200
+        block = big.alloc(6 * GIB)
+        assert "no room" in str(set_both(site, "1G", "7G"))
+        big.free(block)
+
+
+def test_app_that_pretends_to_be_in_a_call_keeps_its_former_quota_at_most(node):
+    node.launch("--name", "liar", "--gpus", "1", "--memory", "2G").open().stop()
+    overwrite(segment_of(node, "liar"), FIGURES, struct.pack("Q", 1 << 40))
+    node.gpushare("set", "liar", "--memory", "1G")
+    assert node.status()["gpus"][1]["free"] == 6.75 * GIB
