@@ -1,8 +1,9 @@
 //! Not growing into the room that is kept for a neighbour's restore, which could not be retried.
 
-use super::{Bid, Device};
+use super::{Bid, Device, Purpose};
 use crate::process::log;
 use crate::session::Session;
+use gpushare_protocol::segment::Access;
 use std::time::{Duration, Instant};
 
 /// A hold that the daemon has not renewed for this long is over, once a restore that was under way
@@ -29,7 +30,8 @@ fn outcome(waited: Duration, silent: Duration, card: u64) -> Option<Outcome> {
 }
 
 impl Session {
-    /// Bids once that takes the app past no hold. `Err` if that has not come about in time.
+    /// Bids once that takes the app past no hold. `Err` if that has not come about in time, or
+    /// the app has lost the GPU meanwhile.
     pub fn bid_past_hold(
         &self,
         device: &Device,
@@ -49,7 +51,12 @@ impl Session {
                 let bid = bid();
                 wanted = bid.as_ref().map_or(0, Bid::bytes);
                 if wanted == 0 || !is_past(0) {
-                    return Ok(bid);
+                    // A hold also ends when the app is unbound.
+                    if terms.access() == Access::Bound {
+                        return Ok(bid);
+                    }
+                    drop(bid);
+                    self.admit(device, Purpose::Memory)?;
                 }
             }
             if terms.hold_pulse() != pulse.0 {
