@@ -1,7 +1,8 @@
 //! Calls that were let through under a promise which has been lowered since.
 //!
-//! NVML does not show their memory yet, so it is added to the reading until they have ended. Only
-//! the app's word says that there is one, which therefore counts up to the former promise at most.
+//! NVML does not show their memory yet, so it is added to the reading until one has been taken after
+//! their end. Only the app's word says that there is such a call, which therefore counts up to the
+//! former promise at most.
 
 use super::{attachment::Attachment, usage::Usage};
 use gpushare_policy::{AppId, Lowered};
@@ -16,6 +17,7 @@ pub struct Bids(BTreeMap<(AppId, Uuid), Watched>);
 #[derive(Default)]
 struct Watched {
     former: u64,
+    held: u64,
     asked: u64,
 }
 
@@ -27,15 +29,24 @@ impl Bids {
         }
     }
 
-    /// Notes what is being asked for, and forgets the apps that ask for nothing. Says whether
-    /// there were such, since an earlier reading of NVML may lack what they took.
+    /// Notes what is being asked for. Says whether some app asks for nothing, since an earlier
+    /// reading of NVML may lack what it took.
     pub fn read(&mut self, apps: &Apps) -> bool {
-        let before = self.0.len();
-        self.0.retain(|(id, gpu), watched| {
+        for ((id, gpu), watched) in &mut self.0 {
+            // In this order, a call that ends in between is counted twice, and not missed.
             watched.asked = apps.get(id).map_or(0, |app| app.bids(*gpu));
-            watched.asked > 0
-        });
-        self.0.len() < before
+            watched.held = apps.get(id).map_or(0, |app| app.held(*gpu));
+        }
+        self.0.values().any(|watched| watched.asked == 0)
+    }
+
+    /// For when NVML has been read since [`Self::read`].
+    pub fn forget_ended(&mut self) {
+        self.0.retain(|_, watched| watched.asked > 0);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// `usage` is that of `apps`.
@@ -45,8 +56,11 @@ impl Bids {
             let holding = holdings.and_then(|(_, all)| all.iter_mut().find(|(it, _)| it == gpu));
             let card = usage.gpus.iter_mut().find(|it| it.gpu == Some(*gpu));
             if let Some(((_, holding), card)) = holding.zip(card) {
-                let more = (watched.asked).min(watched.former.saturating_sub(holding.resident));
-                holding.resident += more;
+                let most = (watched.held.saturating_add(watched.asked)).min(watched.former);
+                // For a process that the reading lacks, `resident` is the app's word, bids and all.
+                let unseen = most.saturating_sub(holding.resident.min(watched.held));
+                let more = unseen.max(card.unconfirmed.min(most));
+                holding.resident = holding.resident.max(most);
                 card.reading.occupied = card.reading.occupied.saturating_add(more);
             }
         }

@@ -115,7 +115,11 @@ impl Coordinator {
             true => Freshness::Now,
             false => freshness,
         };
-        if self.sampler.sample(freshness) {
+        let is_new = self.sampler.sample(freshness);
+        if !self.sampler.is_stuck {
+            self.bids.forget_ended();
+        }
+        if is_new || (self.sampler.is_stuck && !self.bids.is_empty()) {
             self.see_usage();
         }
         self.queue_moved |= self.node.advance();

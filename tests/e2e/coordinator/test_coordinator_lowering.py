@@ -6,15 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import GIB, GPUSHARE, OUT, GpuSpec, cuda, need, wait_until
-from harness.segment import FIGURES, overwrite, segment_of
-from harness.status import app_of, refusal
+from harness import GIB, GPUSHARE, MIB, OUT, GpuSpec, cuda, need, wait_until
+from harness.segment import ACCESS, FIGURES, overwrite, segment_of
+from harness.status import app_of
 from harness.web import Site
+
+ROOM, CONTEXT = 8.75 * GIB, 300 * MIB
 
 
 @pytest.fixture
 def node(make_node):
-    """Its GPU 1 is memory-sliced, with 8.75 GiB."""
+    """Its GPU 1 is memory-sliced, with `ROOM`."""
     node = make_node([GpuSpec(total=80 * GIB), GpuSpec(total=9 * GIB)])
     node.daemon()
     node.gpushare("mode", "1", "memory-slicing")
@@ -33,7 +35,17 @@ def set_both(site, big, small):
     return site.ask("changes", {"changes": changes})
 
 
-def test_room_is_kept_for_a_call_that_is_under_way(node, big):
+def free_on_gpu_1(node):
+    return node.status()["gpus"][1]["free"]
+
+
+def is_bound_and_not_held(node, name):
+    return struct.unpack_from("I", segment_of(node, name).read_bytes(), ACCESS) == (1,)
+
+
+@pytest.mark.parametrize("pids", ["host", "empty", "unavailable"])
+def test_room_is_kept_for_a_call_that_is_under_way(node, big, pids):
+    node.machine.set(nvml_pids=pids)
     flags = ["--name", "next", "--gpus", "1", "--memory", "7G"]
     waiter = node.start(GPUSHARE, "run", *flags, "--wait", "--", "sh", "-c", "echo in; cat")
     wait_until(lambda: "queued" in node.gpushare("status").stdout, "the queue")
@@ -41,12 +53,25 @@ def test_room_is_kept_for_a_call_that_is_under_way(node, big):
         big.send("cuMemAlloc_v2", OUT, 6 * GIB)
         call.wait_hit()
         node.gpushare("set", "big", "--memory", "1G")
-        refusal(node, "run", "--gpus", "1", "--memory", "7G", "--", "true", code=125)
+        assert free_on_gpu_1(node) == ROOM - CONTEXT - 6 * GIB
     code, (block,) = big.result()
     assert (code, app_of(node, "next")["state"]) == (0, "queued")
 
     big.free(block)
     wait_until(lambda: waiter.out, "its admission")
+
+
+def test_room_is_kept_for_what_was_taken_while_nvml_does_not_answer(node, big):
+    with node.machine.block("nvmlDeviceGetCount", pid=node.daemon_pid()):
+        with node.machine.block("cuMemAlloc", pid=big.pid) as call:
+            big.send("cuMemAlloc_v2", OUT, 6 * GIB)
+            call.wait_hit()
+            node.gpushare("set", "big", "--memory", "1G")
+            assert free_on_gpu_1(node) == ROOM - CONTEXT - 6 * GIB
+        code, (block,) = big.result()
+        assert (code, free_on_gpu_1(node)) == (0, ROOM - CONTEXT - 6 * GIB)
+    big.free(block)
+    wait_until(lambda: free_on_gpu_1(node) == ROOM - GIB, "the room")
 
 
 def test_batch_does_not_pass_on_the_room_of_a_call_that_is_under_way(node, big):
@@ -56,25 +81,33 @@ def test_batch_does_not_pass_on_the_room_of_a_call_that_is_under_way(node, big):
         big.send("cuMemAlloc_v2", OUT, 6 * GIB)
         call.wait_hit()
         assert "no room" in str(set_both(site, "1G", "7G"))
+        assert is_bound_and_not_held(node, "big")
     big.free(*big.result()[1])
     assert set_both(site, "1G", "7G")[0] == 200
+    assert is_bound_and_not_held(node, "big")
     assert big.try_alloc(GIB // 2) == 0
 
 
-def test_app_does_not_grow_into_the_room_while_a_batch_is_being_stored(node, big):
+@pytest.mark.parametrize("reuse", ["off", "safe"])
+@pytest.mark.parametrize(
+    "change", [{"action": "set", "memory": "1G"}, {"action": "unbind", "gpu": "1"}], ids=str
+)
+def test_app_does_not_grow_into_the_room_while_a_batch_is_being_stored(node, change, reuse):
+    big = node.launch("--name", "big", "--gpus", "1,0", "--memory", "7G", "--reuse", reuse).open()
     node.launch("--name", "small", "--gpus", "1", "--memory", "1G").open()
     node.gpushare("daemon", "stop")
     slow_disk = ["-e", "trace=fsync", "-e", "inject=fsync:delay_enter=500ms"]
     node.start(need("strace", "install strace"), *slow_disk, GPUSHARE, "daemon")
     wait_until(node.daemon_pid, "a daemon")
 
-    def is_being_stored():
+    def is_being_stored(name):
         with contextlib.suppress(FileNotFoundError):
-            return '"6G"' in (node.state_dir / "state.json.new").read_text()
+            return '"6G"' in (node.state_dir / name).read_text()
 
+    changes = [{"app": "big", **change}, {"action": "set", "app": "small", "memory": "6G"}]
     with ThreadPoolExecutor() as pool:
-        batch = pool.submit(set_both, Site(node), "1G", "6G")
-        wait_until(is_being_stored, "the new state")
+        batch = pool.submit(Site(node).ask, "changes", {"changes": changes})
+        wait_until(lambda: any(map(is_being_stored, ["state.json.new", "state.json"])), "the state")
         assert big.try_alloc(6 * GIB) == cuda.OUT_OF_MEMORY
     assert batch.result()[0] == 200
     node.gpushare("daemon", "stop")
@@ -97,4 +130,4 @@ def test_app_that_pretends_to_be_in_a_call_keeps_its_former_quota_at_most(node):
     node.launch("--name", "liar", "--gpus", "1", "--memory", "2G").open().stop()
     overwrite(segment_of(node, "liar"), FIGURES, struct.pack("Q", 1 << 40))
     node.gpushare("set", "liar", "--memory", "1G")
-    assert node.status()["gpus"][1]["free"] == 6.75 * GIB
+    assert free_on_gpu_1(node) == ROOM - 2 * GIB
