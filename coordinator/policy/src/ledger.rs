@@ -112,6 +112,11 @@ impl Tally {
         i128::from(gpu.card.usable) - i128::from(self.promised) - i128::from(uncovered)
     }
 
+    /// What the card holds if `uncovered` is all that lies outside the promises.
+    pub fn occupied_with(self, uncovered: u64) -> u64 {
+        self.covered.saturating_add(uncovered)
+    }
+
     pub fn free(self, gpu: &Gpu) -> u64 {
         self.room(gpu).try_into().unwrap_or(0)
     }

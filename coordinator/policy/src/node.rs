@@ -111,6 +111,32 @@ impl Node {
         }
     }
 
+    /// Until the next reading, each of `apps` has this much on the GPU, even if the last shows less.
+    /// `outside` is what no app has there.
+    pub fn see_at_least(&mut self, gpu: Uuid, apps: &[(&AppId, u64)], outside: u64) {
+        let Some(place) = self.place_of(gpu) else {
+            return;
+        };
+        let (mut occupied, mut uncovered) = (self.gpus[place].reading.occupied, outside);
+        for &(id, least) in apps {
+            let Some(seat) = self.apps.get(id).and_then(|app| app.seat(gpu)) else {
+                continue;
+            };
+            if seat.holding.resident < least {
+                occupied = occupied.saturating_add(least - seat.holding.resident);
+                self.update(id, |app| {
+                    let seats = app.seats_mut().iter_mut().filter(|seat| seat.gpu == gpu);
+                    seats.for_each(|seat| seat.holding.resident = least);
+                });
+            }
+            let promised = self.apps[id].claim(&self.gpus[place]).promised;
+            uncovered = uncovered.saturating_add(least.saturating_sub(promised));
+        }
+        // Where NVML lists no processes, holdings are the apps' word and may not be in the reading.
+        let floor = self.ledger().tallies[place].occupied_with(uncovered);
+        self.gpus[place].reading.occupied = occupied.max(floor);
+    }
+
     /// An app has a new segment, which `run` tells from its earlier ones.
     pub fn arrive(&mut self, id: &AppId, run: &str, description: &Description) {
         if self.apps.get(id).is_some_and(|app| app.run.is_some()) {

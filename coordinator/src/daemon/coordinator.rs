@@ -115,13 +115,13 @@ impl Coordinator {
             true => Freshness::Now,
             false => freshness,
         };
-        let is_new = self.sampler.sample(freshness);
+        if self.sampler.sample(freshness) {
+            self.see_usage();
+        }
         if !self.sampler.is_stuck {
             self.bids.forget_ended();
         }
-        if is_new || (self.sampler.is_stuck && !self.bids.is_empty()) {
-            self.see_usage();
-        }
+        self.bids.tell(&mut self.node, &self.usage);
         self.queue_moved |= self.node.advance();
         self.pace.note(freshness, self.roster.breadth());
         self.has_glanced = false;
@@ -156,7 +156,6 @@ impl Coordinator {
         }
         let (survey, apps) = (self.sampler.latest(), &self.roster.apps);
         (self.observer).observe(survey, &usage, apps, &self.timekeeper);
-        self.bids.add_to(&mut usage, apps);
         self.usage = usage;
         self.see_gpus();
         let mut apps = self.roster.apps.keys().zip(&self.usage.apps);

@@ -22,8 +22,6 @@ pub struct Usage {
 pub struct GpuUsage {
     pub gpu: Option<Uuid>,
     pub reading: Reading,
-    /// What apps say that they hold, and `reading` leaves out since NVML does not show it.
-    pub unconfirmed: u64,
     pub outside: u64,
     pub outsiders: Vec<OutsideProcess>,
 }
@@ -94,14 +92,12 @@ impl Sums {
             .used
             .unwrap_or(0)
             .max(gpu.processes.values().flatten().sum());
-        let counted = self.resident.saturating_add(outside);
         GpuUsage {
             gpu: Some(gpu.card.uuid),
             reading: Reading {
-                occupied: counted.min(confirmed),
+                occupied: self.resident.saturating_add(outside).min(confirmed),
                 busy: gpu.busy,
             },
-            unconfirmed: counted.saturating_sub(confirmed),
             outside,
             outsiders,
         }

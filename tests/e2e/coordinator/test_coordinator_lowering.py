@@ -74,6 +74,32 @@ def test_room_is_kept_for_what_was_taken_while_nvml_does_not_answer(node, big):
     wait_until(lambda: free_on_gpu_1(node) == ROOM - GIB, "the room")
 
 
+@pytest.mark.parametrize("pids", ["host", "empty"])
+@pytest.mark.parametrize("after", [False, True], ids=["not on the card yet", "on the card"])
+def test_call_counts_once_also_beside_a_neighbours(node, pids, after):
+    node.machine.set(nvml_pids=pids)
+    apps = [node.launch("--name", name, "--gpus", "1", "--memory", "4G").open() for name in "ab"]
+    with contextlib.ExitStack() as calls:
+        for app in apps:
+            call = calls.enter_context(node.machine.block("cuMemAlloc", pid=app.pid, after=after))
+            app.send("cuMemAlloc_v2", OUT, 3 * GIB)
+            call.wait_hit()
+        node.gpushare("set", "a", "--memory", "1G")
+        assert free_on_gpu_1(node) == ROOM - CONTEXT - 7 * GIB
+
+
+def test_lowering_while_nvml_does_not_answer_leaves_other_room_alone(node):
+    node.bare({"CUDA_VISIBLE_DEVICES": node.machine.gpu(1).uuid}).open().alloc(3 * GIB)
+    node.launch("--name", "elsewhere", "--gpus", "0", "--memory", "2G").open()
+    leaver = node.launch("--gpus", "1", "--memory", "1G").open()
+    assert free_on_gpu_1(node) == ROOM - CONTEXT - 4 * GIB
+    with node.machine.block("nvmlDeviceGetCount", pid=node.daemon_pid()):
+        node.launch("--gpus", "1", "--memory", "4G").open().alloc(3 * GIB)
+        leaver.exit()
+        node.gpushare("set", "elsewhere", "--memory", "1G")
+        wait_until(lambda: free_on_gpu_1(node) == ROOM - CONTEXT - 7 * GIB, "the leaver's room")
+
+
 def test_batch_does_not_pass_on_the_room_of_a_call_that_is_under_way(node, big):
     node.launch("--name", "small", "--gpus", "1", "--memory", "1G").open()
     site = Site(node)
@@ -126,8 +152,13 @@ def test_batch_that_keeps_the_total_is_judged_on_fresh_figures_in_a_crowd(node, 
         big.free(block)
 
 
-def test_app_that_pretends_to_be_in_a_call_keeps_its_former_quota_at_most(node):
-    node.launch("--name", "liar", "--gpus", "1", "--memory", "2G").open().stop()
-    overwrite(segment_of(node, "liar"), FIGURES, struct.pack("Q", 1 << 40))
+@pytest.mark.parametrize("pids", ["host", "empty"])
+@pytest.mark.parametrize("held", [0, 1 << 39])
+def test_app_that_pretends_to_be_in_a_call_keeps_its_former_quota_at_most(node, pids, held):
+    node.machine.set(nvml_pids=pids)
+    liar = node.launch("--name", "liar", "--gpus", "1", "--memory", "2G").open()
+    liar.alloc(GIB)
+    liar.stop()
+    overwrite(segment_of(node, "liar"), FIGURES, struct.pack("QQ", 1 << 40, held))
     node.gpushare("set", "liar", "--memory", "1G")
     assert free_on_gpu_1(node) == ROOM - 2 * GIB
