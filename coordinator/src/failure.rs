@@ -1,7 +1,8 @@
 //! How a command fails: one line on stderr, and an exit status.
 
 use gpushare_protocol::text::Plain;
-use std::{fmt::Display, io::Write, path::Path, process::ExitCode};
+use std::io::{self, BufWriter, Write};
+use std::{fmt::Display, path::Path, process::ExitCode};
 
 pub const REFUSED: u8 = 1;
 pub const NO_DAEMON: u8 = 3;
@@ -40,11 +41,26 @@ pub fn say(message: impl Display) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
-/// Prints on stdout. A reader that has gone, as `head` does, is no failure.
 pub fn print(text: impl AsRef<[u8]>) -> Result<(), Failure> {
-    let mut out = std::io::stdout();
-    match out.write_all(text.as_ref()).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+    let mut out = io::stdout();
+    printed(out.write_all(text.as_ref()).and_then(|()| out.flush()))
+}
+
+/// Prints in pieces, so that the reader of a crowded node's report works while the rest is made.
+pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
+    let mut out = BufWriter::with_capacity(32 << 10, io::stdout());
+    let written = serde_json::to_writer_pretty(&mut out, value).map_err(io::Error::from);
+    printed(
+        written
+            .and_then(|()| writeln!(out))
+            .and_then(|()| out.flush()),
+    )
+}
+
+/// A reader that has gone, as `head` does, is no failure.
+fn printed(outcome: io::Result<()>) -> Result<(), Failure> {
+    match outcome {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(format!("cannot write the output: {error}").into())
         }
         _ => Ok(()),

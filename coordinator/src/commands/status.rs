@@ -3,7 +3,7 @@
 use super::words::{self, size, state};
 use super::{fetch, table::Columns};
 use crate::control::{Scope, Status};
-use crate::failure::{Failure, print};
+use crate::failure::{Failure, print, print_json};
 use gpushare_policy::report::{
     AppReport, AppState, BindingReport, GpuReport, GpuState, TimeReport,
 };
@@ -12,10 +12,10 @@ use gpushare_protocol::text::Plain;
 
 pub fn status(json: bool) -> Result<(), Failure> {
     let (status, outcome) = fetch::status()?;
-    print(match json {
-        true => serde_json::to_string_pretty(&status).map_err(|error| error.to_string())? + "\n",
-        false => render(&status),
-    })?;
+    match json {
+        true => print_json(&status)?,
+        false => print(render(&status))?,
+    }
     outcome
 }
 

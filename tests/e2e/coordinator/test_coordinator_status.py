@@ -1,12 +1,14 @@
 """`gpushare status`, for people and for scripts."""
 
 import json
+import os
 import re
 import socket
+import subprocess
 
 import pytest
 
-from harness import GIB, MIB, cuda, need_pid_namespace, wait_until
+from harness import GIB, GPUSHARE, MIB, cuda, need_pid_namespace, wait_until
 from harness.status import app_of, bindings_of, refusal
 
 
@@ -127,3 +129,20 @@ def test_driver_that_hangs_does_not_take_the_daemon_with_it(node):
         assert node.launch("--memory", "1G").open().memory().total == GIB
     node.machine.clear_faults()
     assert wait_until(lambda: not node.status()["warnings"])
+
+
+@pytest.mark.parametrize("words", [[], ["--json"], ["train", "--json"]], ids=str)
+def test_reader_that_has_gone_is_no_failure_but_a_full_disk_is(node, words):
+    node.launch("--name", "train", "--memory", "1G").open()
+
+    def status(into):
+        command = [GPUSHARE, "status", *words]
+        return subprocess.run(command, env=node.env, stdout=into, stderr=subprocess.PIPE, text=True)
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe, open("/dev/full", "wb") as full:
+        unread, unwritten = status(pipe), status(full)
+    assert (unread.returncode, unread.stderr) == (0, "")
+    assert unwritten.returncode == 1
+    assert "cannot write the output: No space left" in unwritten.stderr

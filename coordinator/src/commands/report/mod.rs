@@ -7,7 +7,7 @@ mod text;
 pub use ending::run_and_report;
 
 use crate::control::STATUS_VERSION;
-use crate::failure::{Failure, print};
+use crate::failure::{Failure, print, print_json};
 use crate::{client, paths, users};
 use gpushare_policy::report::{AppReport, GpuReport};
 use gpushare_policy::{AppId, insight::Advice};
@@ -44,8 +44,8 @@ pub fn status(id: &AppId, json: bool) -> Result<(), Failure> {
         advice: &advice,
         warnings: &status.warnings,
     };
-    print(match json {
-        true => serde_json::to_string_pretty(&report).map_err(|error| error.to_string())? + "\n",
-        false => text::of_app(&report),
-    })
+    match json {
+        true => print_json(&report),
+        false => print(text::of_app(&report)),
+    }
 }
