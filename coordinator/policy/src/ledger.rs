@@ -3,7 +3,8 @@
 //! A GPU's room is its usable memory, less all quotas, less whatever is in use that no quota
 //! covers: memory of outside processes, of apps without a quota, and of apps that are over theirs
 //! or draining. That last figure starts from the driver's count, and an app's own count can only
-//! reduce it, so an app that lies about its use takes room from nobody.
+//! reduce it, so an app that lies about its use takes room from nobody. One that says it was in a
+//! call when its quota was lowered keeps room for that call, up to its former quota.
 
 use crate::app::{App, AppId};
 use crate::{Node, gpu::Gpu};
