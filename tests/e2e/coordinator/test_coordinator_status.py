@@ -131,14 +131,21 @@ def test_driver_that_hangs_does_not_take_the_daemon_with_it(node):
     assert wait_until(lambda: not node.status()["warnings"])
 
 
-@pytest.mark.parametrize("words", [[], ["--json"], ["train", "--json"]], ids=str)
-def test_reader_that_has_gone_is_no_failure_but_a_full_disk_is(node, words):
+@pytest.mark.parametrize(
+    ("words", "others"),
+    [([], 0), (["--json"], 0), (["train", "--json"], 0), (["--json"], 32)],
+    ids=["text", "json", "one app", "json in several writes"],
+)
+def test_reader_that_has_gone_is_no_failure_but_a_full_disk_is(node, words, others):
     node.launch("--name", "train", "--memory", "1G").open()
+    for _ in range(others):
+        node.launch("--memory", "1G").open()
 
     def status(into):
         command = [GPUSHARE, "status", *words]
         return subprocess.run(command, env=node.env, stdout=into, stderr=subprocess.PIPE, text=True)
 
+    assert not others or len(status(subprocess.PIPE).stdout) > 32 << 10
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "wb") as pipe, open("/dev/full", "wb") as full:
